@@ -1,0 +1,1 @@
+"""Reading runs back: prediction, mechanism, figures and reports."""

@@ -1,0 +1,86 @@
+"""A source's bank joined to its classes: everything that `config.data` determines."""
+
+import dataclasses
+import hashlib
+from typing import NamedTuple
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from emergent_icl.data import classes, sources
+from emergent_icl.data.bank import Bank
+from emergent_icl.data.sequences import Task
+from emergent_icl.errors import choose, require
+
+
+class Statistics(NamedTuple):
+    """Of the training classes, without noise: a mean per pixel and one standard deviation."""
+
+    mean: np.ndarray
+    std: np.ndarray
+
+
+@dataclasses.dataclass(frozen=True)
+class Dataset:
+    bank: Bank
+    task: Task
+
+    @classmethod
+    def load(cls, data: ConfigDict) -> "Dataset":
+        bank = choose(sources.SOURCES, data.source, "data.source")(data)
+        require(isinstance(bank, Bank), f"data.source={data.source} must return a Bank.")
+        gives = f"data.source={data.source} gives {bank.form}"
+        require(
+            bank.form == "images" or not data.augment,
+            f"{gives}, which cannot be rotated. Set data.augment=false.",
+        )
+        require(
+            bank.form != "symbols" or not (data.noise or data.random_rare),
+            f"{gives}, to which data.noise and data.random_rare cannot apply.",
+        )
+        table = classes.split(bank, data)
+        require(
+            not data.exact_repeats or table.size.max() > 1,
+            "data.exact_repeats does nothing when each class has one exemplar. Turn it off.",
+        )
+        return cls(bank, Task(table, data))
+
+    def fingerprint(self) -> str:
+        digest = hashlib.sha256(self.bank.sizes.astype("<i8").tobytes())
+        digest.update(np.ascontiguousarray(self.bank.items).data)
+        digest.update(repr((self.bank.items.shape, float(self.bank.spread))).encode())
+        return digest.hexdigest()
+
+    def statistics(self) -> Statistics:
+        if self.bank.form == "symbols":
+            return Statistics(np.zeros((), np.float32), np.ones((), np.float32))
+        table, items = self.task.classes, self.bank.items
+        moments = np.zeros((2, *items.shape[1:]))
+        # The transforms of a character stand together, so its pixels are summed once for all.
+        start, sums = -1, moments
+        for c in table.training:
+            if table.start[c] != start:
+                start = table.start[c]
+                exemplars = items[start : start + table.size[c]].astype(np.float64)
+                sums = np.stack([exemplars.sum(0), np.square(exemplars).sum(0)])
+            moments += transformed(sums, table.transform[c])
+        mean, square = moments / table.size[table.training].sum()
+        std = np.sqrt(max(np.mean(square - mean**2), 0))
+        white = 255 if self.bank.form == "images" else 1
+        return Statistics((mean / white).astype(np.float32), np.float32(std / white or 1)[...])
+
+    def describe(self) -> str:
+        data, sizes = self.task.data, self.task.classes.size[self.task.classes.training]
+        exemplars = "-".join(map(str, sorted({sizes.min(), sizes.max()})))
+        return (
+            f"{data.source}: {data.num_classes:,} training and {data.holdout_classes:,} holdout "
+            f"classes, {exemplars} exemplar(s) each"
+        )
+
+
+def transformed(images: np.ndarray, transform: int) -> np.ndarray:
+    """Turns [N, H, W, C] anticlockwise `transform % 4` times, then mirrors it if `transform >= 4`."""
+    if not transform:
+        return images
+    images = np.rot90(images, transform % 4, axes=(1, 2))
+    return images[:, :, ::-1] if transform >= 4 else images

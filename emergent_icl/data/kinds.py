@@ -1,0 +1,129 @@
+"""The kinds of sequence. Any kind, drawn from any pool, can train a model or evaluate one."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from emergent_icl.data.classes import POOLS, Pool
+from emergent_icl.data.sequences import Sequences, Task
+from emergent_icl.errors import UserError, require
+
+Generator = np.random.Generator
+
+
+def bursty(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+    """The query's class 3 times, another 3 times, and single classes in the remaining places."""
+    pattern = task.data.burst_pattern
+    pattern += (1,) * (task.data.context_length - sum(pattern))
+    slots = np.append(np.repeat(np.arange(len(pattern)), pattern), 0)
+    sequences = task.complete(rng, pool.draw(rng, count, len(pattern))[:, slots])
+    if task.data.exact_repeats:
+        classes, exemplars, _ = sequences
+        np.copyto(exemplars, exemplars[:, -1:].copy(), where=classes == classes[:, -1:])
+    return task.shuffle(rng, sequences, np.concatenate([np.arange(n) for n in pattern]))
+
+
+def non_bursty(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+    """Every class is drawn independently."""
+    return task.complete(rng, pool.draw(rng, count, task.length))
+
+
+def icl(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+    """Few-shot: classes of different characters, labelled 0, 1, ... at random."""
+    ways = task.data.ways
+    classes = pool.distinct(rng, count, ways, by=[task.classes.character])
+    return few_shot(rng, task, classes, rng.random((count, ways)).argsort())
+
+
+def icl_any_labels(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+    """Few-shot, with labels drawn afresh from all the training labels."""
+    ways = task.data.ways
+    classes = pool.distinct(rng, count, ways, by=[task.classes.character])
+    return few_shot(rng, task, classes, task.random_labels(rng, count, ways))
+
+
+def flip(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+    """Few-shot, with the classes' own labels exchanged: the context contradicts the weights."""
+    by = [task.classes.character, task.classes.label]
+    classes = pool.distinct(rng, count, task.data.ways, by)
+    return few_shot(rng, task, classes, np.roll(task.own_labels(rng, classes), 1, axis=1))
+
+
+def iwl(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+    """All classes differ, so only the weights can know the query's label."""
+    return task.complete(rng, pool.distinct(rng, count, task.length))
+
+
+def ciwl(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+    """As `iwl`, but one unrelated context image carries the query's label."""
+    sequences = iwl(rng, task, pool, count)
+    place = rng.integers(task.data.context_length, size=count)
+    sequences.labels[np.arange(count), place] = sequences.labels[:, -1]
+    return sequences
+
+
+def few_shot(rng: Generator, task: Task, classes: np.ndarray, labels: np.ndarray) -> Sequences:
+    """Shows [N, ways] labelled classes `shots` times each, then asks for one of them.
+
+    Shots repeat until the context is full, so that the query stands where it did in training.
+    """
+    (count, ways), length = classes.shape, task.data.context_length
+    shown = task.data.shots * ways
+    require(
+        shown <= length,
+        f"data.shots={task.data.shots} times data.ways={ways} does not fit in "
+        f"data.context_length={length}. Lower them, or raise it to {shown}.",
+    )
+    way = np.tile(np.arange(shown + 1) % ways, (count, 1))
+    way[:, -1] = rng.integers(ways, size=count)
+    once = task.complete(rng, *(np.take_along_axis(a, way, 1) for a in (classes, labels)))
+    filled = Sequences(*(a[:, np.append(np.arange(length) % shown, shown)] for a in once))
+    return task.shuffle(rng, filled, np.arange(length) // ways)
+
+
+@dataclasses.dataclass(frozen=True)
+class Kind:
+    """A sampler, and how its sequences are scored.
+
+    Attributes:
+      sample: Draws sequences.
+      pool: Where an evaluator's classes come from, unless its name ends in another pool.
+      closed: The prediction is the best of the context's labels, not of all labels.
+      any_own_label: Any label that the query's class owns is right.
+      needs_memory: The answer involves trained labels, so holdout classes make no sense.
+    """
+
+    sample: Callable[[Generator, Task, Pool, int], Sequences]
+    pool: str = "trained"
+    closed: bool = False
+    any_own_label: bool = False
+    needs_memory: bool = False
+
+
+KINDS: dict[str, Kind] = {
+    "bursty": Kind(bursty, "zipf"),
+    "non_bursty": Kind(non_bursty, "zipf", any_own_label=True, needs_memory=True),
+    "icl": Kind(icl, "holdout", closed=True),
+    "icl_any_labels": Kind(icl_any_labels, "holdout", closed=True),
+    "iwl": Kind(iwl, any_own_label=True, needs_memory=True),
+    "flip": Kind(flip, closed=True, needs_memory=True),
+    "ciwl": Kind(ciwl, needs_memory=True),
+}
+
+
+def evaluator(name: str) -> tuple[Kind, str]:
+    """Returns the kind and pool of an evaluator, whose name is KIND or KIND_POOL."""
+    if name in KINDS:
+        return KINDS[name], KINDS[name].pool
+    kind, _, pool = str(name).rpartition("_")
+    if kind not in KINDS or pool not in POOLS:
+        raise UserError(
+            f"There is no evaluator {name!r}. Choose from {', '.join(KINDS)}, alone or followed "
+            f"by one of _{', _'.join(POOLS)}. A kind from your own file needs --plugin=FILE."
+        )
+    require(
+        pool != "holdout" or not KINDS[kind].needs_memory,
+        f"Evaluator {name} asks for labels that are never trained. Use {kind} or another pool.",
+    )
+    return KINDS[kind], pool

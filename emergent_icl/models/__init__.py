@@ -1,0 +1,1 @@
+"""Encoders, cores and heads, in Haiku."""

@@ -1,0 +1,115 @@
+"""Layers that keep float32 parameters and statistics whatever precision they compute in."""
+
+import dataclasses
+from collections.abc import Callable
+
+import haiku as hk
+import jax
+import jax.numpy as jnp
+
+EPSILON = 1e-5
+_DECAY = 0.9
+
+Hook = Callable[[str, jax.Array], jax.Array]  # Sees a named activation, and may replace it.
+
+
+def _unchanged(x: jax.Array) -> jax.Array:
+    return x
+
+
+@dataclasses.dataclass(frozen=True)
+class Mode:
+    """How one forward pass runs.
+
+    Attributes:
+      training: Batch norm uses, and records, the statistics of this batch.
+      average: Averages over the devices that share the batch.
+      platform: What the pass is compiled for: "cpu", "gpu" or "tpu".
+      dropout_keys: One key per sequence; without them there is no dropout.
+      hook: Called on every named activation.
+    """
+
+    training: bool = False
+    average: Callable[[jax.Array], jax.Array] = _unchanged
+    platform: str = dataclasses.field(default_factory=jax.default_backend)
+    dropout_keys: jax.Array | None = None
+    hook: Hook | None = None
+
+    def tap(self, name: str, x: jax.Array) -> jax.Array:
+        return self.hook(name, x) if self.hook else x
+
+    def dropout(self, x: jax.Array, rate: float, site: int) -> jax.Array:
+        if self.dropout_keys is None or not rate:
+            return x
+
+        def mask(key: jax.Array) -> jax.Array:
+            return jax.random.bernoulli(jax.random.fold_in(key, site), 1 - rate, x.shape[1:])
+
+        return jnp.where(jax.vmap(mask)(self.dropout_keys), x / (1 - rate), 0)
+
+
+def wide(x: jax.Array) -> jax.Array:
+    """Casts up to at least float32."""
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+@dataclasses.dataclass
+class Linear(hk.Module):
+    width: int
+    init: hk.initializers.Initializer | None = None
+    name: str | None = None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        init = self.init or hk.initializers.VarianceScaling(1.0, "fan_in")
+        weight = hk.get_parameter("weight", (x.shape[-1], self.width), init=init)
+        bias = hk.get_parameter("bias", (self.width,), init=jnp.zeros)
+        rows = x.reshape(-1, x.shape[-1]) @ weight.astype(x.dtype) + bias.astype(x.dtype)
+        return rows.reshape(*x.shape[:-1], self.width)
+
+
+@dataclasses.dataclass
+class LayerNorm(hk.Module):
+    name: str | None = None
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        scale = hk.get_parameter("scale", x.shape[-1:], init=jnp.ones)
+        offset = hk.get_parameter("offset", x.shape[-1:], init=jnp.zeros)
+        centred = wide(x) - wide(x).mean(-1, keepdims=True)
+        normed = centred * jax.lax.rsqrt(jnp.square(centred).mean(-1, keepdims=True) + EPSILON)
+        return (normed * scale + offset).astype(x.dtype)
+
+
+class BatchNorm(hk.Module):
+    """Batch norm over the global batch, with debiased running statistics."""
+
+    def __init__(self, channels: int, mode: Mode, name: str, zero_scale: bool = False) -> None:
+        super().__init__(name=name)
+        self.channels, self.mode, self.zero_scale = channels, mode, zero_scale
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        def moments() -> tuple[jax.Array, jax.Array]:
+            rows = wide(x).reshape(-1, self.channels)
+            mean = self.mode.average(rows.mean(0))
+            return mean, self.mode.average(jnp.square(rows - mean).mean(0))
+
+        gain, shift = self.affine(moments)
+        return (x * gain + shift).astype(x.dtype)
+
+    @hk.name_like("__call__")
+    def affine(
+        self, moments: Callable[[], tuple[jax.Array, jax.Array]]
+    ) -> tuple[jax.Array, jax.Array]:
+        """Returns the norm as a gain and a shift. `moments` gives the batch's mean and variance."""
+        shape = (self.channels,)
+        scale = hk.get_parameter("scale", shape, init=jnp.zeros if self.zero_scale else jnp.ones)
+        offset = hk.get_parameter("offset", shape, init=jnp.zeros)
+        running = hk.get_state("moments", (2, *shape), scale.dtype, init=jnp.zeros)
+        weight = hk.get_state("weight", (), scale.dtype, init=jnp.zeros)  # 1 - decay ** updates.
+        if self.mode.training:
+            mean, variance = moments()
+            hk.set_state("moments", _DECAY * running + (1 - _DECAY) * jnp.stack([mean, variance]))
+            hk.set_state("weight", _DECAY * weight + (1 - _DECAY))
+        else:
+            mean, variance = running / jnp.where(weight > 0, weight, 1)
+        gain = scale * jax.lax.rsqrt(variance + EPSILON)
+        return gain, offset - mean * gain

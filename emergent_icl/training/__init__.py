@@ -1,0 +1,1 @@
+"""The training step, evaluation, run directories, experiments and sweeps."""

@@ -1,0 +1,54 @@
+"""Packaging. `configs/` and `launch/` install under the `emergent_icl` namespace."""
+
+import pathlib
+
+import setuptools
+
+_X86 = "(platform_machine == 'x86_64' and sys_platform == 'linux') or sys_platform == 'win32'"
+_OTHER = "(platform_machine != 'x86_64' or sys_platform != 'linux') and sys_platform != 'win32'"
+
+setuptools.setup(
+    name="emergent-icl",
+    version="0.1.0",
+    description="Study when in-context learning emerges, after Chan et al. 2022.",
+    long_description=pathlib.Path(__file__).with_name("README.md").read_text(encoding="utf-8"),
+    long_description_content_type="text/markdown",
+    python_requires=">=3.11",
+    packages=[
+        *setuptools.find_packages(include=["emergent_icl", "emergent_icl.*"]),
+        "emergent_icl.configs",
+        "emergent_icl.launch",
+    ],
+    package_dir={"emergent_icl.configs": "configs", "emergent_icl.launch": "launch"},
+    package_data={"emergent_icl.launch": ["*.sh"], "emergent_icl.analysis": ["*.html"]},
+    install_requires=[
+        "absl-py>=1.4",
+        "chex>=0.1.90",
+        "dm-haiku>=0.0.17",
+        "etils[epath,epath-gcs]>=1.12",
+        "filelock>=3.15",
+        "importlib_resources",  # TFDS imports it without declaring it.
+        "jax>=0.10",
+        "jinja2>=3.1",
+        "matplotlib>=3.8",
+        "ml-collections>=1.1",
+        "numpy>=2",
+        "optax>=0.2.8",
+        "orbax-checkpoint>=0.12.13",
+        "pandas>=2.2",
+        "pillow>=11",
+        "platformdirs",
+        "protobuf>=6.31.1",  # tensorflow-metadata admits older ones, then fails to import.
+        "psutil",
+        "scipy>=1.13",
+        "tensorboard>=2.20",
+        "tensorflow-datasets>=4.9.10",
+        f"tensorflow-cpu>=2.20; {_X86}",
+        f"tensorflow>=2.20; {_OTHER}",
+        "tqdm",
+    ],
+    extras_require={
+        "dev": ["ipykernel", "mypy", "nbclient", "nbformat", "pytest", "pytest-xdist", "ruff"],
+    },
+    entry_points={"console_scripts": ["emergent-icl = emergent_icl.cli:main"]},
+)
