@@ -33,15 +33,15 @@ _BUILT_IN_SOURCES = ("omniglot", "glyphs", "folder", "array", "tfds", "gaussian"
 
 
 def validate(config: ConfigDict) -> None:
-    _ranges(config)
-    _data(config.data)
+    validate_ranges(config)
+    validate_data(config.data)
     _sequences(config.data)
-    _model(config)
+    validate_model(config)
     for name in config.evaluators:
         kinds.evaluator(name)
 
 
-def _ranges(config: ConfigDict) -> None:
+def validate_ranges(config: ConfigDict) -> None:
     flat = settings.flatten(config)
     for least, keys in _AT_LEAST.items():
         for key in keys.split():
@@ -55,11 +55,8 @@ def _ranges(config: ConfigDict) -> None:
     require(0 < rate < math.inf, f"optimizer.learning_rate={rate} must be above 0.")
     choices = {
         "recipe": settings.SHIPPED,
-        "data.source": sources.SOURCES,
         "data.bursty_pool": _TRAINING_POOLS,
         "data.non_bursty_pool": _TRAINING_POOLS,
-        "model.encoder": network.ENCODERS,
-        "model.core": network.CORES,
         "model.positions": transformer.POSITIONS,
         "model.dtype": ("float32", "bfloat16"),
         "optimizer.name": optimizer.OPTIMIZERS,
@@ -71,7 +68,8 @@ def _ranges(config: ConfigDict) -> None:
         choose(dict.fromkeys(optimizer.MODULES), module, "optimizer.decay_modules")
 
 
-def _data(data: ConfigDict) -> None:
+def validate_data(data: ConfigDict) -> None:
+    choose(sources.SOURCES, data.source, "data.source")
     default = settings.defaults().data
     for key, readers in _READ_ONLY_BY.items():
         require(
@@ -132,8 +130,10 @@ def _sequences(data: ConfigDict) -> None:
     require(bursts or not data.exact_repeats, "data.exact_repeats needs data.p_bursty above 0.")
 
 
-def _model(config: ConfigDict) -> None:
+def validate_model(config: ConfigDict) -> None:
     model = config.model
+    choose(network.ENCODERS, model.encoder, "model.encoder")
+    choose(network.CORES, model.core, "model.core")
     if model.core == "transformer":
         require(
             model.width % model.heads == 0,

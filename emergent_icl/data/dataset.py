@@ -46,7 +46,10 @@ class Dataset:
         return cls(bank, Task(table, data))
 
     def fingerprint(self) -> str:
-        digest = hashlib.sha256(self.bank.sizes.astype("<i8").tobytes())
+        """Identifies the items and their split: if either changed, labels would mean other things."""
+        table = self.task.classes
+        indices = np.concatenate([self.bank.sizes, table.training, table.holdout])
+        digest = hashlib.sha256(indices.astype("<i8").tobytes())
         digest.update(np.ascontiguousarray(self.bank.items).data)
         digest.update(repr((self.bank.items.shape, float(self.bank.spread))).encode())
         return digest.hexdigest()

@@ -86,13 +86,15 @@ class BatchNorm(hk.Module):
         super().__init__(name=name)
         self.channels, self.mode, self.zero_scale = channels, mode, zero_scale
 
-    def __call__(self, x: jax.Array) -> jax.Array:
-        def moments() -> tuple[jax.Array, jax.Array]:
-            rows = wide(x).reshape(-1, self.channels)
-            mean = self.mode.average(rows.mean(0))
-            return mean, self.mode.average(jnp.square(rows - mean).mean(0))
+    def __call__(self, x: jax.Array, channel_axis: int) -> jax.Array:
+        others = tuple(axis for axis in range(x.ndim) if axis != channel_axis)
 
-        gain, shift = self.affine(moments)
+        def moments() -> tuple[jax.Array, jax.Array]:
+            mean = self.mode.average(wide(x).mean(others))
+            squares = jnp.square(x - jnp.expand_dims(mean, others))
+            return mean, self.mode.average(squares.mean(others))
+
+        gain, shift = (jnp.expand_dims(part, others) for part in self.affine(moments))
         return (x * gain + shift).astype(x.dtype)
 
     @hk.name_like("__call__")

@@ -78,7 +78,7 @@ class Network:
     def init(self, key: jax.Array, statistics: Statistics) -> Weights:
         def forward() -> jax.Array:
             length = self.config.data.context_length + 1
-            items = jnp.zeros((length, *self.item_shape), jnp.int32 if self.num_symbols else float)
+            items = jnp.zeros((length, *self.item_shape), "i4" if self.num_symbols else "f4")
             embedded = self._encode(statistics, items, Mode())
             return self._logits(embedded[None], jnp.zeros((1, length - 1), jnp.int32), Mode())
 

@@ -1,35 +1,87 @@
-"""The paper's image encoder: a small bottleneck ResNet."""
+"""The paper's image encoder: a small bottleneck ResNet.
+
+The architecture is written once, over three operations. Accelerators get XLA's own convolution
+and pooling. The CPU gets the same functions from `cpu_ops`, in a layout that suits it.
+"""
 
 import dataclasses
+from collections.abc import Callable
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from emergent_icl.models.layers import BatchNorm, Linear, Mode, wide
+from emergent_icl.models import cpu_ops
+from emergent_icl.models.layers import BatchNorm, Mode, wide
 
-CHANNELS = (16, 32, 32, 64)
-STRIDES = (1, 2, 2, 2)
-STEM_CHANNELS = 64
 BOTTLENECK = 4
+_STEM_CHANNELS = 64
+_CHANNELS = (16, 32, 32)  # The last group has the model's width, 64 in the paper.
+_STRIDES = (1, 2, 2, 2)
 
 
-def kernel(name: str, size: int, inputs: int, outputs: int) -> jax.Array:
+@dataclasses.dataclass(frozen=True)
+class _Ops:
+    stem: Callable[[jax.Array, jax.Array, BatchNorm, jax.Array], jax.Array]
+    convolve: Callable[[jax.Array, jax.Array, int], jax.Array]
+    channel_axis: int
+
+
+def _convolve(x: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
+    layout = ("NHWC", "HWIO", "NHWC")
+    return jax.lax.conv_general_dilated(
+        x, weight.astype(x.dtype), (stride, stride), "SAME", dimension_numbers=layout
+    )
+
+
+def _stem(images: jax.Array, weight: jax.Array, norm: BatchNorm, then: jax.Array) -> jax.Array:
+    """Convolution, batch norm, ReLU and max-pool, followed by the 1x1 convolution `then`."""
+    x = jax.nn.relu(norm(_convolve(images, weight, 2), 3))
+    x = jax.lax.reduce_window(x, -jnp.inf, jax.lax.max, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
+    return _convolve(x, then, 1)
+
+
+def _kernel(name: str, size: int, inputs: int, outputs: int) -> jax.Array:
     init = hk.initializers.TruncatedNormal((size * size * inputs) ** -0.5)
     with hk.name_scope(name):
         return hk.get_parameter("weight", (size, size, inputs, outputs), init=init)
 
 
-def convolve(x: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
-    return jax.lax.conv_general_dilated(
-        x, weight.astype(x.dtype), (stride, stride), "SAME", None, None, ("NHWC", "HWIO", "NHWC")
-    )
-
-
-def resnet(config: ConfigDict, mode: Mode, x: jax.Array) -> jax.Array:
+def resnet(config: ConfigDict, mode: Mode, images: jax.Array) -> jax.Array:
+    """Maps images [N, H, W, C] to [N, width]."""
+    on_cpu = mode.platform == "cpu"
+    ops = _Ops(cpu_ops.stem, cpu_ops.convolve, 0) if on_cpu else _Ops(_stem, _convolve, 3)
+    axis = ops.channel_axis
     with hk.name_scope("stem"):
-        x = convolve(x, kernel("conv", 7, x.shape[-1], STEM_CHANNELS), 2)
-        x = jax.nn.relu(BatchNorm(STEM_CHANNELS, mode, "norm")(x))
-        x = hk.max_pool(x, (1, 3, 3, 1), (1, 2, 2, 1), "SAME")
-    return x.mean((1, 2))
+        stem_weight = _kernel("conv", 7, images.shape[-1], _STEM_CHANNELS)
+        stem_norm = BatchNorm(_STEM_CHANNELS, mode, "norm")
+
+    def norm(name: str, x: jax.Array, zero_scale: bool = False) -> jax.Array:
+        return BatchNorm(x.shape[axis], mode, name, zero_scale)(x, axis)
+
+    def block(x: jax.Array | None, channels: int, stride: int, projects: bool) -> jax.Array:
+        inputs = _STEM_CHANNELS if x is None else x.shape[axis]
+        narrow = channels // BOTTLENECK
+        squeeze = _kernel("conv0", 1, inputs, narrow)
+        project = _kernel("shortcut_conv", 1, inputs, channels) if projects else squeeze
+        if x is None:  # Only these two read the stem's output, which so need never be held whole.
+            both = ops.stem(images, stem_weight, stem_norm, jnp.concatenate([squeeze, project], -1))
+            y, x = jnp.split(both, [narrow], axis)
+        else:
+            y, x = ops.convolve(x, squeeze, 1), ops.convolve(x, project, stride) if projects else x
+        y = ops.convolve(jax.nn.relu(norm("norm0", y)), _kernel("conv1", 3, narrow, narrow), stride)
+        y = ops.convolve(jax.nn.relu(norm("norm1", y)), _kernel("conv2", 1, narrow, channels), 1)
+        shortcut = norm("shortcut_norm", x) if projects else x
+        return jax.nn.relu(norm("norm2", y, zero_scale=True) + shortcut)
+
+    x = None
+    for group, (channels, stride) in enumerate(zip((*_CHANNELS, config.width), _STRIDES)):
+        with hk.name_scope(f"group{group}"):
+            with hk.name_scope("block0"):
+                x = block(x, channels, stride, projects=True)
+            with hk.name_scope("block1"):
+                x = block(x, channels, 1, projects=False)
+    assert x is not None
+    pooled = wide(x).mean((1, 2)).astype(x.dtype)
+    return pooled.T if on_cpu else pooled

@@ -19,6 +19,7 @@ from orbax.checkpoint import v1 as ocp
 
 from emergent_icl import files
 from emergent_icl.errors import UserError, require, tell
+from emergent_icl.training.rundir import saved_steps
 
 T = TypeVar("T")
 Rows = list[dict[str, float]]
@@ -60,13 +61,6 @@ class DamagedError(UserError):
     """A checkpoint cannot be read, or is not what was saved."""
 
 
-def steps(folder: files.Path) -> list[int]:
-    found = [path for path in (folder.iterdir() if folder.exists() else ()) if path.name.isdigit()]
-    if files.is_remote(folder):  # A local save is renamed into place; a bucket's is marked.
-        found = [path for path in found if (path / "commit_success.txt").exists()]
-    return sorted(int(path.name) for path in found)
-
-
 def save(folder: files.Path, checkpoint: Checkpoint) -> None:
     metadata: Any = {"digest": checkpoint.digest(), "metrics": json.dumps(checkpoint.metrics)}
     path = folder / str(checkpoint.step)
@@ -101,7 +95,7 @@ def load(folder: files.Path, step: int) -> Checkpoint:
 
 def load_latest(folder: files.Path) -> Checkpoint | None:
     """Returns the newest checkpoint that is whole, or None if there is none at all."""
-    saved = steps(folder)
+    saved = saved_steps(folder)
     for step in reversed(saved):
         try:
             return load(folder, step)
@@ -117,13 +111,13 @@ def load_latest(folder: files.Path) -> Checkpoint | None:
 
 def set_aside(folder: files.Path, after: int) -> None:
     """Renames the checkpoints beyond a step, so that training can write theirs again."""
-    for step in steps(folder):
+    for step in saved_steps(folder):
         if step > after:
             (folder / str(step)).rename(folder / f"{step}.damaged-{os.urandom(3).hex()}")
 
 
 def prune(folder: files.Path, keep: int) -> None:
-    for step in steps(folder)[:-keep] if keep else ():
+    for step in saved_steps(folder)[:-keep] if keep else ():
         (folder / str(step)).rmtree()
 
 

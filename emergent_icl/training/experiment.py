@@ -27,7 +27,8 @@ from emergent_icl.training.evaluation import Evaluation
 from emergent_icl.training.rundir import Row, RunDir
 from emergent_icl.training.step import State, Trainer
 
-_SECONDS_PER_CALL = 1.0  # The longest that a signal should wait.
+# The longest that a signal waits. Shorter calls cost a CPU time: each maps its scratch memory anew.
+_SECONDS_PER_CALL = 3.0
 
 Blocks = Callable[[int], Iterator[Batch]]
 

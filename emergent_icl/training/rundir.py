@@ -75,20 +75,22 @@ class RunDir:
         except ValueError:
             raise UserError(f"{path} is damaged. The run's train command rebuilds it.") from None
 
+    def state(self, steps: int) -> str:
+        """Says how far a run of `steps` has come: new, started, diverged or finished."""
+        if not self.exists():
+            return "new"
+        if "diverged_by_step" in self.record():
+            return "diverged"
+        evaluated = [row["step"] for row in self.metrics()[-1:]] == [steps]
+        return "finished" if evaluated and steps in self.saved_steps() else "started"
+
+    def saved_steps(self) -> list[int]:
+        return saved_steps(self.checkpoints)
+
     def require_compatible(self, config: ConfigDict) -> None:
         """Refuses a directory that holds anything but nothing, or a run of this config."""
         if self.exists():
-            changes = settings.differences(self.config(), config)
-            lines = [
-                f"\n  {key}: {old!r} there, {new!r} here"
-                for key, (old, new) in changes.items()
-                if key not in MAY_CHANGE
-            ]
-            require(
-                not lines,
-                f"{self.path} holds a run with another config:{''.join(lines)}\n"
-                "Use its settings to resume it, or another --workdir.",
-            )
+            require_same_config(self.config(), config, f"{self.path} holds a run")
         elif (self.path / "run.json").exists():
             self.record()  # A start that was cut short, if the file is ours.
         else:
@@ -141,6 +143,26 @@ class RunDir:
             (folder / name).unlink()
         for name in sorted(wanted.keys() - present):
             files.write(folder / name, _events(wanted[name]))
+
+
+def require_same_config(there: ConfigDict, here: ConfigDict, holder: str) -> None:
+    lines = [
+        f"\n  {key}: {old!r} there, {new!r} here"
+        for key, (old, new) in settings.differences(there, here).items()
+        if key not in MAY_CHANGE
+    ]
+    require(
+        not lines,
+        f"{holder} with another config:{''.join(lines)}\n"
+        "Use its settings to resume it, or another --workdir.",
+    )
+
+
+def saved_steps(folder: files.Path) -> list[int]:
+    found = [path for path in (folder.iterdir() if folder.exists() else ()) if path.name.isdecimal()]
+    if files.is_remote(folder):  # A local save is renamed into place; a bucket's is marked.
+        found = [path for path in found if (path / "commit_success.txt").exists()]
+    return sorted(int(path.name) for path in found)
 
 
 def require_empty(path: files.Path) -> None:

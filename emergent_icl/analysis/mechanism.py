@@ -1,0 +1,102 @@
+"""Scores and pictures of the two-step circuit behind in-context learning.
+
+A previous-token head copies each image into the label that follows it. An induction head in a later
+layer then takes the query to the labels whose image matches.
+
+Attention is [N sequences, L layers, H heads, S from, S to]. Image i is token 2i, its label is token
+2i + 1, and the query is the last token.
+"""
+
+import numpy as np
+import pandas as pd
+
+from emergent_icl.analysis import plots
+from emergent_icl.analysis.samples import Samples, draw_item
+from emergent_icl.errors import require
+
+
+def previous_token_scores(attention: np.ndarray) -> np.ndarray:
+    """Attention from a label to its own image, less what even attention would give. [L, H]."""
+    labels = np.arange(1, attention.shape[-1], 2)
+    return (attention[..., labels, labels - 1] - 1 / (labels + 1)).mean((0, -1))
+
+
+def induction_scores(attention: np.ndarray, classes: np.ndarray) -> np.ndarray:
+    """The query's attention to the labels of its class, less that to as many other labels. [L, H].
+
+    A head that attends to all labels alike scores 0, and one that finds only the right ones 1.
+    """
+    same = classes[:, :-1] == classes[:, -1:]
+    usable = same.any(1) & ~same.all(1)
+    require(usable.any(), "Induction needs contexts that hold the query's class and another.")
+    same, to_labels = same[usable], attention[usable][..., -1, 1::2]
+    weights = np.where(same, 1, -same.sum(1, keepdims=True) / (~same).sum(1, keepdims=True))
+    return np.einsum("nlht,nt->lh", to_labels, weights) / len(same)
+
+
+def head_scores(attention: np.ndarray, classes: np.ndarray) -> pd.DataFrame:
+    layer, head = np.indices(attention.shape[1:3]).reshape(2, -1)
+    previous, induction = previous_token_scores(attention), induction_scores(attention, classes)
+    return pd.DataFrame(
+        {
+            "layer": layer,
+            "head": head,
+            "previous_token": previous.ravel(),
+            "induction": induction.ravel(),
+        }
+    )
+
+
+def plot_scores(history: pd.DataFrame, metrics: pd.DataFrame, ways: int = 2) -> plots.Figure:
+    """Plots `Run.head_score_history` beside the run's `icl` accuracy."""
+    figure, ((accuracy, *axes),) = plots.panels(1, 3, width=3.6, height=3)
+    if "icl/accuracy" in metrics:
+        accuracy.plot(metrics["step"], metrics["icl/accuracy"], color="black")
+    plots.accuracy_axis(accuracy, plots.TITLES["icl"], [1 / ways])
+    titles = {"previous_token": "Previous-token score", "induction": "Induction score"}
+    for ax, (score, title) in zip(axes, titles.items()):
+        for (layer, head), rows in history.groupby(["layer", "head"]):
+            look = {"color": plots.style(head)["color"], "linestyle": plots.LINES[layer % 4]}
+            ax.plot(rows["step"], rows[score], label=f"{layer}.{head}", **look)
+        ax.axhline(0, color="0.45", linewidth=0.8, zorder=0)
+        ax.set_title(title, fontsize=10)
+        ax.set_ylabel("Attention above baseline")
+    for ax in (accuracy, *axes):
+        plots.step_axis(ax)
+    handles, names = axes[0].get_legend_handles_labels()
+    figure.legend(
+        handles,
+        names,
+        loc="outside right center",
+        title="layer.head",
+        frameon=False,
+        fontsize=8,
+        ncols=1 + len(names) // 17,
+    )
+    return figure
+
+
+def plot_attention(samples: Samples, attention: np.ndarray, row: int, token: int) -> plots.Figure:
+    """Shows where one token of one sequence looks, for every head, under the actual items."""
+    layers, heads, length, _ = attention.shape[1:]
+    height = 0.24 * layers * heads
+    figure = plots.Figure((0.55 * length + 1.6, height + 1.2), layout="constrained")
+    strip, ax = figure.subplots(2, sharex=True, height_ratios=[0.55, height])
+    shown = ax.imshow(
+        attention[row, :, :, token].reshape(-1, length), cmap="Blues", vmin=0, aspect="auto"
+    )
+    names = [f"{layer}.{head}" for layer in range(layers) for head in range(heads)]
+    ax.set_yticks(range(len(names)), names, fontsize=8)
+    ax.set_xticks(range(length), map(str, range(length)), fontsize=8)
+    ax.set(ylabel="layer.head", xlabel="Token")
+    source = "the query" if token % length == length - 1 else f"token {token % length}"
+    figure.colorbar(shown, ax=ax, label=f"Attention from {source}", pad=0.01)
+    strip.axis("off")
+    joined = length == samples.labels.shape[1]
+    for place, item in enumerate(samples.items[row]):
+        at = place if joined else 2 * place
+        draw_item(strip.inset_axes((at / length, 0, 1 / length, 1)), item)
+        if place < samples.labels.shape[1] - 1:
+            where = (at, 1.15) if joined else (at + 1, 0.5)
+            strip.text(*where, samples.label_text(row, place), ha="center", va="center", fontsize=8)
+    return figure

@@ -1,0 +1,160 @@
+"""What a sweep is, and which runs it stands for."""
+
+import dataclasses
+import hashlib
+import importlib
+import itertools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from ml_collections import ConfigDict
+
+from emergent_icl import config as settings
+from emergent_icl.errors import choose, require
+
+Changes = Mapping[str, Any]
+
+
+@dataclasses.dataclass(frozen=True)
+class Point:
+    """One config of a sweep. Points of a hyperparameter search share a `group`."""
+
+    label: str
+    changes: Changes
+    group: str = ""
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    """Says that an evaluator's accuracy is higher on one side than on the other.
+
+    A side is a point's label, a group (its best point stands for it) or a fixed accuracy.
+    """
+
+    evaluator: str
+    higher: str | float
+    lower: str | float
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep:
+    """Points that each change a common `base`.
+
+    Attributes:
+      axis: What the points' labels are values of.
+      show: The evaluators to plot.
+      bars: Plot each point's mean over the last fifth of training, in place of curves.
+      claim: What the checks, all together, establish.
+    """
+
+    points: Sequence[Point]
+    base: Changes = dataclasses.field(default_factory=dict)
+    title: str = ""
+    axis: str = ""
+    show: Sequence[str] = ("icl", "iwl")
+    bars: bool = False
+    claim: str = ""
+    checks: Sequence[Check] = ()
+
+
+# Users add their own sweeps here. They apply to any config.
+SWEEPS: dict[str, Sweep] = {}
+
+
+def grid(axes: Mapping[str, Sequence[Any]], **fields: Any) -> Sweep:
+    """Makes a sweep over every combination of values. `fields` are those of `Sweep`."""
+    points = [
+        Point(", ".join(map(_text, values)), dict(zip(axes, values)))
+        for values in itertools.product(*axes.values())
+    ]
+    return Sweep(points, **{"axis": ", ".join(axes), **fields})
+
+
+def named(names: Sequence[str], recipe: str) -> dict[str, Sweep]:
+    paper = importlib.import_module("emergent_icl.configs.sweeps").get_sweeps(recipe)
+    studies = importlib.import_module("emergent_icl.configs.studies").get_sweeps(recipe)
+    known = {**paper, **studies, **SWEEPS}
+    chosen = {}
+    for name in (name.strip() for listed in names for name in listed.split(",")):
+        chosen |= paper if name == "all" else {name: choose(known, name, "--sweep")}
+    return chosen
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    point: Point
+    folder: str  # Within the work directory.
+    config: ConfigDict
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    name: str
+    sweep: Sweep
+    jobs: Sequence[Job]
+
+    def manifest(self) -> dict[str, Any]:
+        """Describes the sweep to `report`, which so needs no config file."""
+        fields = dataclasses.asdict(self.sweep)
+        del fields["base"]
+        fields["points"] = [
+            {
+                "label": point.label,
+                "group": point.group,
+                "config": jobs[0].config.to_dict(),
+                "runs": [{"seed": job.config.seed, "folder": job.folder} for job in jobs],
+            }
+            for point in self.sweep.points
+            for jobs in [[job for job in self.jobs if job.point is point]]
+        ]
+        return fields
+
+
+def plan(
+    name: str, sweep: Sweep, config: ConfigDict, seeds: int, insisted: Changes | None = None
+) -> Plan:
+    """Lists a sweep's runs.
+
+    A point's changes come first; then whatever the user changed in the recipe or `insisted` on
+    with a flag; then the sweep's base.
+    """
+    require(seeds >= 1, f"--seeds={seeds} must be 1 or more.")
+    require(re.fullmatch(r"\w[\w.-]*", name), f"Sweep name {name!r} must suit a file name.")
+    labels = [point.label for point in sweep.points]
+    require(labels and len(set(labels)) == len(labels), f"Sweep {name} needs points that differ.")
+    sides = {*labels, *(point.group for point in sweep.points)}
+    for side in (side for check in sweep.checks for side in (check.higher, check.lower)):
+        require(not isinstance(side, str) or side in sides, f"Sweep {name} has no point {side!r}.")
+    varied = {key for point in sweep.points for key in point.changes}
+    require("seed" not in varied, f"Sweep {name} cannot vary seed. Use --seeds and --config.seed.")
+    for key in varied & set(insisted or ()):
+        require(False, f"Sweep {name} varies {key}, so --config.{key} would be ignored. Drop it.")
+
+    choose(dict.fromkeys(settings.SHIPPED), config.recipe, "recipe")
+    recipe = settings.get_config(config.recipe)
+    users = {*settings.differences(recipe, config), *(insisted or ())}
+    base = {key: value for key, value in sweep.base.items() if key not in users}
+    jobs = []
+    for point in sweep.points:
+        full = settings.changed(config, {**base, **point.changes})
+        # The folder ignores the user's `steps`, so that raising it extends the same runs.
+        identity = {key: new for key, (_, new) in settings.differences(config, full).items()}
+        identity["steps"] = {**sweep.base, **point.changes}.get("steps", recipe.steps)
+        for seed in range(config.seed, config.seed + seeds):
+            folder = f"runs/{_folder(identity)}/seed{seed}"
+            jobs.append(Job(point, folder, settings.changed(full, {"seed": seed})))
+    return Plan(name, sweep, jobs)
+
+
+def _folder(identity: Changes) -> str:
+    """Names a point by its settings, so that sweeps which share it share its runs."""
+    digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=int).encode()).hexdigest()
+    words = [f"{key.split('.')[1]}={_text(identity[key])}" for key in sorted(identity) if "." in key]
+    readable = re.sub(r"[^A-Za-z0-9_=,.+-]+", "_", ",".join(words))[:90] or "base"
+    return f"{readable}-{digest[:6]}"
+
+
+def _text(value: Any) -> str:
+    return f"{value:g}" if isinstance(value, float) else str(value)

@@ -1,0 +1,50 @@
+import os
+
+import pytest
+
+os.environ.setdefault("JAX_PLATFORMS", "cpu")
+
+from tests import helpers
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _private_cache(tmp_path_factory):
+    """One cache for the whole test run, shared by its workers, and never the user's."""
+    base = tmp_path_factory.getbasetemp()
+    root = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    os.environ["EMERGENT_ICL_CACHE"] = str(root / "cache")
+    from emergent_icl import cache
+
+    cache.cache_compilation()
+
+
+def _outside_data(variable, what):
+    if not os.environ.get(variable):
+        message = f"set {variable} to {what}"
+        if os.environ.get("EMERGENT_ICL_REQUIRE_DATA"):
+            pytest.fail(message)
+        pytest.skip(message)
+    return os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def omniglot_zips():
+    return _outside_data("EMERGENT_ICL_OMNIGLOT", "a folder with Omniglot's two zips")
+
+
+@pytest.fixture(scope="session")
+def omniglot_tfds():
+    return _outside_data("EMERGENT_ICL_TFDS", "a TFDS data directory with Omniglot prepared")
+
+
+@pytest.fixture(scope="session")
+def reference_file():
+    return _outside_data("EMERGENT_ICL_REFERENCE", "the path of forward_backward.npz")
+
+
+@pytest.fixture(scope="session")
+def tiny_run(tmp_path_factory):
+    """A finished run of `helpers.tiny()`. Tests that change it must copy it."""
+    workdir = tmp_path_factory.mktemp("tiny") / "run"
+    helpers.train(helpers.tiny(), workdir)
+    return workdir

@@ -1,0 +1,138 @@
+"""The model against the paper's counts, the authors' numbers and the plain implementation."""
+
+import dataclasses
+import functools
+
+import haiku as hk
+import jax
+import numpy as np
+import optax
+import pytest
+
+import emergent_icl
+from benchmarks import baseline
+from emergent_icl.data.dataset import Statistics
+from emergent_icl.models.layers import Mode
+from emergent_icl.models.network import Network
+
+PLAIN = Statistics(np.zeros(()), np.ones(()))
+
+
+def shapes(network):
+    return jax.eval_shape(network.init, jax.random.key(0), PLAIN)
+
+
+def blank(network):
+    """Float64 weights of zeros."""
+    weights = jax.tree.map(lambda leaf: np.zeros(leaf.shape), shapes(network))
+    return dataclasses.replace(weights, statistics=PLAIN)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _forward(holder, training, platform, weights, images, labels):
+    network, mode = holder(), Mode(training, platform=platform)
+
+    def loss(params):
+        changed = dataclasses.replace(weights, params=params)
+        embedded, norms = network.encode(changed, images.reshape(-1, *images.shape[2:]), mode)
+        embedded = embedded.reshape(*labels.shape, -1)
+        query = network.logits(changed, embedded, labels[:, :-1], mode)
+        every = network.logits(changed, embedded, labels[:, :-1], mode, every_item=True)
+        value = optax.softmax_cross_entropy_with_integer_labels(query, labels[:, -1]).mean()
+        return value, (every, norms)
+
+    if training:
+        return jax.value_and_grad(loss, has_aux=True)(weights.params)
+    return loss(weights.params)[1][0]
+
+
+def passes(network, platform):
+    """Returns the training pass, giving ((loss, (logits, norms)), gradients), and the other."""
+    holder = lambda: network  # noqa: E731
+    return (functools.partial(_forward, holder, training, platform) for training in (True, False))
+
+
+@pytest.mark.parametrize(
+    ("core", "layers", "count"),
+    [
+        ("transformer", 12, 831_479),
+        ("transformer", 2, 331_639),
+        ("lstm", 12, 627_959),
+        ("lstm", 2, 297_719),
+    ],
+)
+def test_parameter_counts_are_the_papers(core, layers, count):
+    config = emergent_icl.get_config("paper", {"model.core": core, "model.layers": layers})
+    params = shapes(Network(config, (105, 105, 1), 1623)).params
+    assert hk.data_structures.tree_size(params) == count
+
+
+@pytest.mark.parametrize("platform", ["cpu", "tpu"])
+def test_matches_the_authors_model(reference_file, platform):
+    reference = dict(np.load(reference_file))
+    config = emergent_icl.get_config("paper", {"model.layers": 2})
+    network = Network(config, (105, 105, 1), 24)
+    images, labels = reference["images"][..., None].astype(np.float64), reference["labels"]
+    weights = blank(network)
+
+    def stored(prefix):
+        return hk.data_structures.map(
+            lambda module, name, _: reference[f"{prefix}/{module}/{name}"].astype(np.float64),
+            weights.params,
+        )
+
+    assert len(jax.tree.leaves(weights.params)) == sum(k.startswith("param/") for k in reference)
+    close = functools.partial(np.testing.assert_allclose, rtol=1e-5, atol=1e-6)
+    with jax.enable_x64():
+        train, evaluate = passes(network, platform)
+        weights = dataclasses.replace(weights, params=stored("param"))
+        (loss, (logits, norms)), gradients = train(weights, images[0], labels[0])
+        close(logits, reference["train_logits"])
+        close(loss, reference["loss"])
+        jax.tree.map(close, gradients, stored("grad"))
+        (_, (_, norms)), _ = train(dataclasses.replace(weights, norms=norms), images[1], labels[1])
+        logits = evaluate(dataclasses.replace(weights, norms=norms), images[2], labels[2])
+        close(logits, reference["eval_logits"])
+
+
+@pytest.mark.parametrize(
+    ("changes", "shape", "dtype", "tolerance"),
+    [
+        ({}, (22, 22, 3), np.float64, 1e-7),  # Even sides pad differently from odd ones.
+        ({}, (35, 35, 1), np.float32, 2e-3),
+        ({"model.encoder": "linear", "model.tied_head": True}, (5, 5, 1), np.float64, 1e-7),
+    ],
+)
+def test_fast_path_equals_the_plain_implementation(changes, shape, dtype, tolerance):
+    small = {"model.layers": 2, "model.width": 16, "model.heads": 2}
+    config = emergent_icl.get_config("paper", small | changes)
+    rng = np.random.default_rng(0)
+    # Mostly white, as Omniglot is, so that pooling windows tie.
+    images = (rng.random((2, 9, *shape)) > 0.05).astype(dtype)
+    labels = rng.integers(7, size=(2, 9))
+    network, plain = Network(config, shape, 7), baseline.model(config, 7)
+    with jax.enable_x64(dtype == np.float64):
+        # Random everywhere: norms get negative scales, and no residual branch is switched off.
+        weights = jax.tree.map(lambda a: a.astype(dtype), blank(network))
+        params = jax.tree.map(lambda a: rng.normal(0, 0.4, a.shape).astype(dtype), weights.params)
+        train, _ = passes(network, "cpu")
+        (loss, _), gradients = train(dataclasses.replace(weights, params=params), images, labels)
+
+        layout, state = jax.eval_shape(
+            lambda: plain.init(jax.random.key(0), images, labels, training=True)
+        )
+        state = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), state)
+
+        def renamed(ours):
+            def leaf(module, name, like):
+                module, name = baseline.product_name(module, name)
+                return ours[module][name].reshape(like.shape)
+
+            return hk.data_structures.map(leaf, layout)
+
+        oracle = jax.value_and_grad(functools.partial(baseline.loss, plain), has_aux=True)
+        (expected, _), expected_gradients = jax.jit(oracle)(renamed(params), state, images, labels)
+        np.testing.assert_allclose(loss, expected, rtol=tolerance)
+        scale = max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected_gradients))
+        close = functools.partial(np.testing.assert_allclose, rtol=0, atol=tolerance * scale)
+        jax.tree.map(close, renamed(gradients), expected_gradients)
