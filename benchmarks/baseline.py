@@ -42,7 +42,9 @@ def _resnet(x: jax.Array, width: int, training: bool) -> jax.Array:
                     if block == 0:
                         shortcut = _conv(x, channels, 1, step, "shortcut_conv")
                         shortcut = _norm(shortcut, "shortcut_norm", training)
-                    x = jax.nn.relu(_norm(_conv(x, channels // 4, 1, 1, "conv0"), "norm0", training))
+                    x = jax.nn.relu(
+                        _norm(_conv(x, channels // 4, 1, 1, "conv0"), "norm0", training)
+                    )
                     x = _conv(x, channels // 4, 3, step, "conv1")
                     x = jax.nn.relu(_norm(x, "norm1", training))
                     x = _norm(_conv(x, channels, 1, 1, "conv2"), "norm2", training, zero=True)

@@ -221,7 +221,9 @@ def parse(arguments: Sequence[str]) -> Invocation:
         is_override = "config" in specs and name.startswith(("config.", "noconfig."))
         require(is_override, f"{command} has no flag --{name}.{suggestion(name, specs)}")
     for name, (default, text) in specs.items():
-        require(default is not _REQUIRED or values[name].value, f"{command} needs --{name}: {text}.")
+        require(
+            default is not _REQUIRED or values[name].value, f"{command} needs --{name}: {text}."
+        )
     for path in values.plugin if "plugin" in specs else ():
         settings.run_file(path)
     config = settings.get_config(values.config) if "config" in specs else settings.defaults()
@@ -319,5 +321,7 @@ def _table(metrics: dict[str, float]) -> str:
     lines = [f"{step:{width}}" + "".join(f"{column:>15}" for column in columns)]
     for name in [*names, *["train"] * ("train/loss" in metrics)]:
         cells = (metrics.get(f"{name}/{column}") for column in columns)
-        lines.append(f"{name:{width}}" + "".join(" " * 15 if c is None else f"{c:15.3f}" for c in cells))
+        lines.append(
+            f"{name:{width}}" + "".join(" " * 15 if c is None else f"{c:15.3f}" for c in cells)
+        )
     return "\n".join(lines)

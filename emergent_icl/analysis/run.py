@@ -92,7 +92,9 @@ class Run:
         labels = self._data["training_labels"]
         return prompts.build(self._network, labels, context_images, context_labels, query)
 
-    def sample(self, sequences: str = "icl", count: int = 4, path: Any = "", **data: Any) -> Samples:
+    def sample(
+        self, sequences: str = "icl", count: int = 4, path: Any = "", **data: Any
+    ) -> Samples:
         """Returns the first sequences of `train` or of an evaluator. Arguments as in `evaluate`."""
         dataset = self._dataset(path, data)
         batch = samples.indices(self.config, dataset, sequences, count)
@@ -123,7 +125,9 @@ class Run:
             sets = sampling.evaluation_sets(dataset.task, seed, self.config.evaluators, count)
         else:
             names = [evaluators] if isinstance(evaluators, str) else evaluators
-            sets = {name: sampling.evaluation_set(dataset.task, seed, name, count) for name in names}
+            sets = {
+                name: sampling.evaluation_set(dataset.task, seed, name, count) for name in names
+            }
         metrics: dict[str, float] = {"step": self.step}
         for row in (row for row in self._rows if row["step"] == self.step):
             metrics["train/loss"] = row["train/loss"]
@@ -184,7 +188,9 @@ class Run:
             f"{self._directory.path} has no checkpoint at step {step}. It has: "
             f"{', '.join(map(str, self.steps))}.",
         )
-        saved = checkpoints.load_latest(folder) if step is None else checkpoints.load(folder, int(step))
+        saved = (
+            checkpoints.load_latest(folder) if step is None else checkpoints.load(folder, int(step))
+        )
         assert saved is not None
         self.step: int = saved.step
         self._weights: Weights = saved.fill(self._template)["weights"]
@@ -205,7 +211,8 @@ class Run:
             require(key in TEST_SETTINGS, f"Cannot change {key}; choose from {TEST_SETTINGS}.")
         data = original.data
         require(
-            "exemplars" not in changes or not (data.separate_exemplars or self._network.num_symbols),
+            "exemplars" not in changes
+            or not (data.separate_exemplars or self._network.num_symbols),
             "Other exemplars would renumber this run's classes or symbols.",
         )
         length = changes.get("context_length", data.context_length)
@@ -248,7 +255,9 @@ class Run:
         chosen = np.zeros((model.layers, model.heads, 1, 1), bool)
         for head in heads:
             require(
-                np.shape(head) == (2,) and 0 <= head[0] < model.layers and 0 <= head[1] < model.heads,
+                np.shape(head) == (2,)
+                and 0 <= head[0] < model.layers
+                and 0 <= head[1] < model.heads,
                 f"ablate takes (layer, head) pairs up to ({model.layers - 1}, {model.heads - 1}), "
                 f"not {head!r}.",
             )

@@ -86,7 +86,9 @@ def indices(config: ConfigDict, dataset: Dataset, name: str, count: int) -> Batc
     """Returns the first sequences that a run of `config` trains on, or that an evaluator scores."""
     require(count >= 1, f"count={count} must be 1 or more.")
     if name == "train":
-        return sampling.first_training_sequences(dataset.task, config.seed, config.batch_size, count)
+        return sampling.first_training_sequences(
+            dataset.task, config.seed, config.batch_size, count
+        )
     drawn = max(count, config.eval_sequences)
     batch = sampling.evaluation_set(dataset.task, config.seed, name, drawn)
     return Batch(*(array[:count] for array in batch))

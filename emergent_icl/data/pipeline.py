@@ -14,7 +14,9 @@ from emergent_icl.data.sequences import Batch, Task
 @functools.cache
 def tensorflow() -> Any:
     """Imports TensorFlow and leaves the accelerators to JAX."""
-    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # It computes nothing here; drop its banner.
+    os.environ.setdefault(
+        "TF_ENABLE_ONEDNN_OPTS", "0"
+    )  # It computes nothing here; drop its banner.
     import tensorflow as tf
 
     for accelerator in ("GPU", "TPU"):

@@ -110,7 +110,9 @@ class Network:
         with hk.name_scope("encoder"):
             if self.num_symbols:  # The linear map of a one-hot vector.
                 table = hk.get_parameter(
-                    "embedding", (self.num_symbols, model.width), init=hk.initializers.RandomNormal()
+                    "embedding",
+                    (self.num_symbols, model.width),
+                    init=hk.initializers.RandomNormal(),
                 )
                 embedded = self._narrow(table[items])
             else:

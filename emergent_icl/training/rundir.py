@@ -159,7 +159,9 @@ def require_same_config(there: ConfigDict, here: ConfigDict, holder: str) -> Non
 
 
 def saved_steps(folder: files.Path) -> list[int]:
-    found = [path for path in (folder.iterdir() if folder.exists() else ()) if path.name.isdecimal()]
+    found = [
+        path for path in (folder.iterdir() if folder.exists() else ()) if path.name.isdecimal()
+    ]
     if files.is_remote(folder):  # A local save is renamed into place; a bucket's is marked.
         found = [path for path in found if (path / "commit_success.txt").exists()]
     return sorted(int(path.name) for path in found)
@@ -179,7 +181,9 @@ def contents(path: files.Path) -> str:
     if not path.is_dir():
         return "it is a file"
     names = _visible(path)
-    return f"it holds {', '.join(names[:5])}{', ...' * (len(names) > 5)}" if names else "it is empty"
+    return (
+        f"it holds {', '.join(names[:5])}{', ...' * (len(names) > 5)}" if names else "it is empty"
+    )
 
 
 def _visible(path: files.Path) -> list[str]:

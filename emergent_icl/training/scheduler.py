@@ -129,7 +129,12 @@ def _in_workers(root: files.Path, jobs: list[Job], count: int, python_files: Seq
 
 
 def _work(
-    root: files.Path, jobs: list[Job], taken: Any, slot: Shard, gpus: int, python_files: Sequence[str]
+    root: files.Path,
+    jobs: list[Job],
+    taken: Any,
+    slot: Shard,
+    gpus: int,
+    python_files: Sequence[str],
 ) -> None:
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     if gpus:

@@ -151,7 +151,9 @@ def plan(
 def _folder(identity: Changes) -> str:
     """Names a point by its settings, so that sweeps which share it share its runs."""
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=int).encode()).hexdigest()
-    words = [f"{key.split('.')[1]}={_text(identity[key])}" for key in sorted(identity) if "." in key]
+    words = [
+        f"{key.split('.')[1]}={_text(identity[key])}" for key in sorted(identity) if "." in key
+    ]
     readable = re.sub(r"[^A-Za-z0-9_=,.+-]+", "_", ",".join(words))[:90] or "base"
     return f"{readable}-{digest[:6]}"
 

@@ -1,0 +1,87 @@
+"""Frequency against rank: of the classes that training samples, and of a text's words."""
+
+import collections
+import unicodedata
+from collections.abc import Mapping
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from emergent_icl import config as settings
+from emergent_icl import files
+from emergent_icl.analysis import plots
+from emergent_icl.data import classes, sampling
+from emergent_icl.data.bank import Bank
+from emergent_icl.data.sequences import Task
+from emergent_icl.errors import UserError, require
+
+_BLOCKS = 64  # With batches of 32, a quarter of a million sequences.
+
+
+def sampled_marginal(config: ConfigDict) -> np.ndarray:
+    """Returns each training class's share of the items that the sampler draws, by rank."""
+    # Which classes are drawn does not depend on what they look like, so no data is read.
+    blank = {"data.augment": False, "data.separate_exemplars": False, "data.exemplars": 0}
+    data = settings.changed(config, blank).data
+    bank = Bank.of(np.zeros((data.num_classes + data.holdout_classes, 1, 1), np.float32))
+    task = Task(classes.split(bank, data), data)
+    blocks = (sampling.training_block(task, config.seed, 32, index) for index in range(_BLOCKS))
+    counts = sum(np.bincount(block.classes.ravel(), minlength=len(bank.sizes)) for block in blocks)
+    return np.asarray(counts)[task.classes.training] / np.sum(counts)
+
+
+def word_counts(text: str) -> list[int]:
+    """Counts words, the commonest first. A word is a run of letters, whatever its case.
+
+    >>> word_counts("The cat's hat, the CAT’S mat; 2 the.")
+    [3, 2, 1, 1]
+    """
+    text = unicodedata.normalize("NFC", text).casefold().replace("’", "'")
+    breaks = {ord(c): " " for c in set(text) if c != "'" and unicodedata.category(c)[0] not in "LM"}
+    words = filter(None, (word.strip("'") for word in text.translate(breaks).split()))
+    return sorted(collections.Counter(words).values(), reverse=True)
+
+
+def read_corpus(corpus: files.PathLike) -> list[int]:
+    path = files.as_path(corpus)
+    require(path.exists() and not path.is_dir(), f"--corpus={corpus} is not a file.")
+    try:
+        text = path.read_bytes().decode("utf-8-sig")
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UserError(f"--corpus={corpus} is not UTF-8 text. Save it as UTF-8.")
+    counts = word_counts(text)
+    require(counts, f"--corpus={corpus} holds no words.")
+    return counts
+
+
+def plot_marginals(configs: Mapping[str, ConfigDict], axis: str) -> plots.Figure:
+    """The paper's Figure 6a."""
+    figure, ((ax,),) = plots.panels(1, 1, width=5.2, height=3.4)
+    for index, (label, config) in enumerate(configs.items()):
+        shares = sampled_marginal(config)
+        # Rare classes are drawn a few times or never, so ranks are averaged in widening bins.
+        starts = np.unique(np.geomspace(1, len(shares) + 1, 40).round().astype(int))
+        means = np.add.reduceat(shares, starts[:-1] - 1) / np.diff(starts)
+        ranks, seen = np.sqrt(starts[:-1] * (starts[1:] - 1)), means > 0
+        color = plots.style(index)["color"]
+        ax.loglog(ranks[seen], means[seen], "o", markersize=3, color=color, label=plots.plain(label))
+        law = classes.zipf(len(shares), config.data.zipf_exponent)
+        ax.loglog(np.arange(1, len(law) + 1), law, color=color, linewidth=0.8)
+    ax.set(xlabel="Class rank", ylabel="Share of training items", ylim=(1e-9, 2))
+    ax.set_title("Sampled marginals (dots) and Zipf's law (lines)", fontsize=10)
+    figure.legend(title=plots.plain(axis), loc="outside right center", frameon=False, fontsize=9)
+    return figure
+
+
+def plot_corpus(counts: list[int], name: str) -> plots.Figure:
+    """The paper's Figure 6b."""
+    figure, ((ax,),) = plots.panels(1, 1, width=4.4, height=3.4)
+    ranks = np.arange(1, len(counts) + 1)
+    ax.loglog(ranks, np.divide(counts, sum(counts)), color=plots.COLORS[0], label="Words")
+    ax.loglog(ranks, classes.zipf(len(counts), 1), "--", color="0.45", label="Zipf exponent 1")
+    ax.set(xlabel="Word rank", ylabel="Share of the text")
+    ax.set_title(plots.plain(f"{sum(counts):,} words of {name}"), fontsize=10)
+    ax.legend(frameon=False, fontsize=9)
+    return figure

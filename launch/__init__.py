@@ -1,0 +1,1 @@
+"""Submits `train` and `sweep` to Cloud TPU slices."""
