@@ -116,7 +116,7 @@ def product_name(module: str, name: str) -> tuple[str, str]:
 
 
 def sequence(rng: np.random.Generator, dataset: Dataset, few_shot: bool = False) -> Any:
-    """Makes one training or `icl` sequence's float32 images and its labels, under uniform classes."""
+    """Makes the float32 images and the labels of one training or `icl` sequence, without skew."""
     table = dataset.task.classes
     if few_shot:
         pair = rng.choice(table.holdout, 2, replace=False)

@@ -115,13 +115,7 @@ def sweep(call: Invocation) -> None:
     from emergent_icl.training import scheduler
 
     given = call.flags
-    index, _, count = given.shard.partition("/")
-    require(
-        index.isdecimal() and count.isdecimal() and int(index) < int(count),
-        f"--shard={given.shard} must be I/N with I from 0 to N - 1, such as 0/4.",
-    )
-    shard = (int(index), int(count))
-    plans = sweep_plans(call)
+    shard, plans = scheduler.shard_of(given.shard), sweep_plans(call)
     if not given.list:
         _claim_devices(call)
         python_files = [*given.plugin, *[given.config] * given.config.endswith(".py")]

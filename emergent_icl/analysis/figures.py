@@ -73,7 +73,9 @@ def _curves(ax: Axes, study: Study, name: str, groups: Sequence[str]) -> None:
 def _band(ax: Axes, results: Sequence[Result], name: str, look: dict[str, str]) -> None:
     seeds = pd.concat([result.curve(name) for result in results], axis=1).sort_index()
     marker = "o" if len(seeds) < 3 else None
-    ax.plot(seeds.index, seeds.mean(axis=1), marker=marker, color=look["color"], ls=look["linestyle"])
+    ax.plot(
+        seeds.index, seeds.mean(axis=1), marker=marker, color=look["color"], ls=look["linestyle"]
+    )
     low, high = seeds.min(axis=1), seeds.max(axis=1)
     ax.fill_between(seeds.index, low, high, color=look["color"], alpha=0.2, linewidth=0)
 
@@ -89,6 +91,8 @@ def _bars(ax: Axes, study: Study, name: str, groups: Sequence[str]) -> None:
             ax.plot(place + spread, means, "o", color="black", markersize=2.5)
         else:
             ax.text(place, 0.03, "no result", rotation=90, ha="center", fontsize=8, color="0.4")
-    labels = [plots.plain(textwrap.fill(point.label, 10, break_long_words=False)) for point in points]
+    labels = [
+        plots.plain(textwrap.fill(point.label, 10, break_long_words=False)) for point in points
+    ]
     ax.set_xticks(range(len(points)), labels)
     ax.set(xlim=(-0.6, len(points) - 0.4), xlabel=plots.plain(study.sweep.axis))

@@ -66,7 +66,9 @@ def plot_marginals(configs: Mapping[str, ConfigDict], axis: str) -> plots.Figure
         means = np.add.reduceat(shares, starts[:-1] - 1) / np.diff(starts)
         ranks, seen = np.sqrt(starts[:-1] * (starts[1:] - 1)), means > 0
         color = plots.style(index)["color"]
-        ax.loglog(ranks[seen], means[seen], "o", markersize=3, color=color, label=plots.plain(label))
+        ax.loglog(
+            ranks[seen], means[seen], "o", markersize=3, color=color, label=plots.plain(label)
+        )
         law = classes.zipf(len(shares), config.data.zipf_exponent)
         ax.loglog(np.arange(1, len(law) + 1), law, color=color, linewidth=0.8)
     ax.set(xlabel="Class rank", ylabel="Share of training items", ylim=(1e-9, 2))

@@ -95,7 +95,7 @@ def table(studies: Sequence[Study]) -> pd.DataFrame:
         for result in study.results
         for name, numbers in [(n, result.summary(n)) for n in result.evaluators] or [("", {})]
     ]
-    numbers = "chance last_step final window_mean peak peak_step emergence_step".split()
+    numbers = ["chance", "last_step", "final", "window_mean", "peak", "peak_step", "emergence_step"]
     frame = pd.DataFrame(records)
     frame = frame.reindex(columns=[*(c for c in frame if c not in numbers), *numbers])
     return frame.astype({column: "Int64" for column in numbers if column.endswith("_step")})

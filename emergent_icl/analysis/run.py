@@ -143,7 +143,7 @@ class Run:
         return self._collect(sequences, "logits")["logits"]
 
     def activations(self, *sequences: Any) -> dict[str, np.ndarray]:
-        """Returns every named activation, each with the sequence first; docs/analysis.md lists them.
+        """Returns the activations that docs/analysis.md lists, each with the sequence first.
 
         It takes either `Samples`, or the three arguments of `predict`, which make one sequence.
         """

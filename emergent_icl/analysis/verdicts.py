@@ -71,7 +71,9 @@ def compare(evaluator: str, higher: Side, lower: Side) -> Comparison:
 
 def comparisons(study: Study) -> list[Comparison]:
     return [
-        compare(check.evaluator, _side(study, check, check.higher), _side(study, check, check.lower))
+        compare(
+            check.evaluator, _side(study, check, check.higher), _side(study, check, check.lower)
+        )
         for check in study.sweep.checks
     ]
 

@@ -29,6 +29,10 @@ class Dataset:
     def load(cls, data: ConfigDict) -> "Dataset":
         bank = choose(sources.SOURCES, data.source, "data.source")(data)
         require(isinstance(bank, Bank), f"data.source={data.source} must return a Bank.")
+        return cls.of(bank, data)
+
+    @classmethod
+    def of(cls, bank: Bank, data: ConfigDict) -> "Dataset":
         gives = f"data.source={data.source} gives {bank.form}"
         require(
             bank.form == "images" or not data.augment,
@@ -46,7 +50,7 @@ class Dataset:
         return cls(bank, Task(table, data))
 
     def fingerprint(self) -> str:
-        """Identifies the items and their split: if either changed, labels would mean other things."""
+        """Identifies the items and their split, which together give the labels their meaning."""
         table = self.task.classes
         indices = np.concatenate([self.bank.sizes, table.training, table.holdout])
         digest = hashlib.sha256(indices.astype("<i8").tobytes())
@@ -82,7 +86,7 @@ class Dataset:
 
 
 def transformed(images: np.ndarray, transform: int) -> np.ndarray:
-    """Turns [N, H, W, C] anticlockwise `transform % 4` times, then mirrors it if `transform >= 4`."""
+    """Turns [N, H, W, C] anticlockwise `transform % 4` times, then mirrors it from 4 upwards."""
     if not transform:
         return images
     images = np.rot90(images, transform % 4, axes=(1, 2))

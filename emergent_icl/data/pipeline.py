@@ -14,9 +14,7 @@ from emergent_icl.data.sequences import Batch, Task
 @functools.cache
 def tensorflow() -> Any:
     """Imports TensorFlow and leaves the accelerators to JAX."""
-    os.environ.setdefault(
-        "TF_ENABLE_ONEDNN_OPTS", "0"
-    )  # It computes nothing here; drop its banner.
+    os.environ.setdefault("TF_ENABLE_ONEDNN_OPTS", "0")  # Unused here; this drops its banner.
     import tensorflow as tf
 
     for accelerator in ("GPU", "TPU"):
@@ -44,5 +42,7 @@ def blocks(
         .map(tf.autograph.experimental.do_not_convert(block), 2, deterministic=True)
         .prefetch(2)
     )
-    for arrays in dataset.as_numpy_iterator():
+    options = tf.data.Options()
+    options.autotune.enabled = False  # Closing an iterator waits out its sleep: up to a minute.
+    for arrays in dataset.with_options(options).as_numpy_iterator():
         yield Batch(*arrays)

@@ -72,7 +72,7 @@ def gaussian(data: ConfigDict) -> Bank:
 
 
 def symbols(data: ConfigDict) -> Bank:
-    """Integer tokens. A class's exemplars are synonyms: tokens of its own with nothing in common."""
+    """Integer tokens. A class's exemplars are synonyms: unrelated tokens of its own."""
     exemplars = data.exemplars or 1
     shape = (characters_needed(data, exemplars), exemplars)
     require_memory(shape, 8, "Lower data.num_classes or data.exemplars.")

@@ -96,10 +96,10 @@ def _unpool(gradient: jax.Array, winner: jax.Array, height: int, width: int) -> 
     place = jnp.array([[0, 1], [4, 5]], jnp.int8).reshape(2, 1, 2, 1)
     here, before = slice(1, None), slice(-1)
     cells = sum(
-        jnp.where(winner[:, rows, :, columns] == place + down + right, gradient[:, rows, :, columns], 0)
-        for rows, down in ((here, 0), (before, 8))
-        for columns, right in ((here, 0), (before, 2))
-    )  # fmt: skip
+        jnp.where(winner[:, i, :, j] == place + down + right, gradient[:, i, :, j], 0)
+        for i, down in ((here, 0), (before, 8))
+        for j, right in ((here, 0), (before, 2))
+    )
     count, tall, _, broad, _, channels = jnp.shape(cells)
     top, left = _padding(height, 3, 2)[0], _padding(width, 3, 2)[0]
     padded = _materialize(cells).reshape(count, 2 * tall, 2 * broad, channels)
@@ -122,7 +122,7 @@ def _patches(images: jax.Array) -> jax.Array:
 
 
 def _windows(x: jax.Array, size: int, stride: int, fill: float) -> list[jax.Array]:
-    """Returns, for each place in a SAME window over axes 1 and 2, the values that it passes over."""
+    """Returns, for each place in a SAME window over axes 1 and 2, the values it passes over."""
     first, height, width, last = x.shape
     border = ((0, 0), _padding(height, size, stride), _padding(width, size, stride), (0, 0))
     x = jnp.pad(x, border, constant_values=fill)

@@ -30,7 +30,7 @@ def linear(config: ConfigDict, mode: Mode, items: jax.Array) -> jax.Array:
     return Linear(config.width, init, name="linear")(flat)
 
 
-# An encoder maps items [M, ...] to [M, D]. A core maps tokens [B, S, D] to their last `rows` states.
+# An encoder maps items [M, ...] to [M, D]. A core maps tokens [B, S, D] to the last `rows` states.
 ENCODERS: dict[str, Callable[[ConfigDict, Mode, jax.Array], jax.Array]] = {
     "resnet": resnet,
     "linear": linear,
@@ -57,7 +57,7 @@ jax.tree_util.register_dataclass(Weights)
 
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """Pure functions of the weights. The fields besides `config` are sizes that the data decides."""
+    """Pure functions of the weights. The fields after `config` are sizes set by the data."""
 
     config: ConfigDict
     item_shape: tuple[int, ...]

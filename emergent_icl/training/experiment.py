@@ -42,9 +42,9 @@ class Plan:
     evaluation: Evaluation
 
     @classmethod
-    def of(cls, config: ConfigDict) -> "Plan":
+    def of(cls, config: ConfigDict, dataset: Dataset | None = None) -> "Plan":
         validation.validate(config)
-        dataset = Dataset.load(config.data)
+        dataset = dataset or Dataset.load(config.data)
         task = dataset.task
         network, presenter = Network.of(config, dataset), Presenter.of(dataset)
         sampling.training_block(task, config.seed, config.batch_size, 0)
@@ -74,7 +74,8 @@ class Experiment:
         validation.validate(config)
         require(
             config.batch_size % jax.device_count() == 0,
-            f"batch_size={config.batch_size} must be a multiple of the {jax.device_count()} devices.",
+            f"batch_size={config.batch_size} must be a multiple of the {jax.device_count()} "
+            "devices.",
         )
         devices.on_lead(lambda: self.directory.require_compatible(config))
         cache.cache_compilation()

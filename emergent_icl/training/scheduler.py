@@ -21,6 +21,15 @@ from emergent_icl.training.sweeps import Job, Plan
 Shard = tuple[int, int]  # Which part, and of how many.
 
 
+def shard_of(text: str) -> Shard:
+    index, _, count = text.partition("/")
+    require(
+        index.isdecimal() and count.isdecimal() and int(index) < int(count),
+        f"--shard={text} must be I/N with I from 0 to N - 1, such as 0/4.",
+    )
+    return int(index), int(count)
+
+
 def jobs_of(plans: Sequence[Plan], shard: Shard = (0, 1)) -> list[Job]:
     """Returns the distinct runs, seed by seed, so that an unfinished sweep shows every point."""
     distinct = {job.folder: job for plan in plans for job in plan.jobs}
@@ -59,7 +68,7 @@ def run(
     shard: Shard = (0, 1),
     python_files: Sequence[str] = (),
 ) -> None:
-    """Trains the plans' runs. Parallel workers first execute `python_files`, the user's additions."""
+    """Trains the plans' runs. Parallel workers first execute the user's `python_files`."""
     require(parallel >= 1, f"--parallel={parallel} must be 1 or more.")
     if parallel > 1:
         os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers may share a GPU.
