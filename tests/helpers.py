@@ -1,6 +1,7 @@
 import json
 import os
 import pathlib
+import socket
 import subprocess
 import sys
 
@@ -75,6 +76,11 @@ def assert_same_run(first, second):
 def call(*arguments):
     """Runs a command in this process, and returns its exit status."""
     return cli.run([str(argument) for argument in arguments])
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        return server.getsockname()[1]
 
 
 def spawn(*arguments, env=None, command=COMMAND, **options):

@@ -57,6 +57,7 @@ class Experiment:
 
     Attributes:
       config: A complete copy of the config.
+      plan: Its data, model and evaluators.
       state: The weights and the optimiser, on the devices, once `run` has begun.
       metrics: One row for each evaluation so far.
       input_seconds: How long training has waited for its batches.
@@ -79,9 +80,9 @@ class Experiment:
         )
         devices.on_lead(lambda: self.directory.require_compatible(config))
         cache.cache_compilation()
-        self._plan = Plan.of(config)
-        self._store = devices.replicate(Store.of(self._plan.dataset))
-        self._advance = devices.parallel(self._plan.trainer.advance, update=True)
+        self.plan = Plan.of(config)
+        self._store = devices.replicate(Store.of(self.plan.dataset))
+        self._advance = devices.parallel(self.plan.trainer.advance, update=True)
 
     def run(self, blocks: Blocks | None = None) -> Row:
         """Trains to `config.steps` and returns the last evaluation.
@@ -115,7 +116,7 @@ class Experiment:
 
     def evaluate(self, between_calls: Callable[[], None] = lambda: None) -> Row:
         """Scores the current weights on every evaluator."""
-        return self._plan.evaluation(self.state.weights, self._store, None, between_calls)
+        return self.plan.evaluation(self.state.weights, self._store, None, between_calls)
 
     def _train(self, blocks: Blocks, request: signals.StopRequest) -> None:
         config = self.config
@@ -170,7 +171,7 @@ class Experiment:
 
     def _pipeline(self, step: int) -> Iterator[Batch]:
         config, hosts = self.config, (jax.process_index(), jax.process_count())
-        task = self._plan.dataset.task
+        task = self.plan.dataset.task
         # Importing TensorFlow takes as long as compiling the step, so do both at once.
         importing = threading.Thread(target=pipeline.tensorflow)
         importing.start()
@@ -224,7 +225,7 @@ class Experiment:
             files.write(self.directory.path / "curves.png", plots.render(figure, "png"))
 
     def _resume(self) -> None:
-        config, dataset, trainer = self.config, self._plan.dataset, self._plan.trainer
+        config, dataset, trainer = self.config, self.plan.dataset, self.plan.trainer
         statistics, fingerprint = dataset.statistics(), dataset.fingerprint()
         shapes = jax.eval_shape(trainer.init, config.seed, statistics)
         state: Any = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
@@ -257,13 +258,13 @@ class Experiment:
 
     def _begin(self, fingerprint: str, step: int, rows: list[Row]) -> None:
         """Puts the directory back to how it stood at `step`."""
-        network = self._plan.trainer.network
+        network = self.plan.trainer.network
         data = {
             "fingerprint": fingerprint,
             "item_shape": network.item_shape,
             "num_labels": network.num_labels,
             "num_symbols": network.num_symbols,
-            "training_labels": self._plan.dataset.task.classes.training_labels,
+            "training_labels": self.plan.dataset.task.classes.training_labels,
             "path": str(files.as_path(self.config.data.path)) if self.config.data.path else "",
         }
         self.directory.begin(self.config, data, _machine())

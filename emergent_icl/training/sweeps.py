@@ -74,7 +74,7 @@ def grid(axes: Mapping[str, Sequence[Any]], **fields: Any) -> Sweep:
 
 def named(names: Sequence[str], recipe: str) -> dict[str, Sweep]:
     paper = importlib.import_module("emergent_icl.configs.sweeps").get_sweeps(recipe)
-    studies = importlib.import_module("emergent_icl.configs.studies").get_sweeps(recipe)
+    studies = importlib.import_module("emergent_icl.configs.studies").get_sweeps()
     known = {**paper, **studies, **SWEEPS}
     chosen = {}
     for name in (name.strip() for listed in names for name in listed.split(",")):

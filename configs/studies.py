@@ -1,0 +1,50 @@
+"""Two studies from the papers that followed. Both are small enough for `--config=quick`.
+
+emergent-icl sweep --config=quick --sweep=gaussian_classes,transience --workdir=runs/studies
+"""
+
+from emergent_icl.training.sweeps import Check, Point, Sweep, grid
+
+
+def get_sweeps() -> dict[str, Sweep]:
+    return {"gaussian_classes": gaussian_classes(), "transience": transience()}
+
+
+def gaussian_classes() -> Sweep:
+    """Reddy (2023): many classes of Gaussian items share 32 labels."""
+    return grid(
+        {"data.num_classes": (128, 256, 512, 1_024, 2_048)},
+        base={
+            "steps": 6_000,
+            "checkpoint_every": 3_000,
+            "evaluators": ("icl", "icl_any_labels", "iwl"),
+            "data.source": "gaussian",
+            "data.augment": False,
+            "data.dimensions": 63,
+            "data.epsilon": 0.1,
+            "data.num_labels": 32,
+        },
+        title="Number of Gaussian classes (Reddy 2023)",
+        axis="Training classes",
+        claim="With 32 labels, more classes raise in-context and lower in-weights learning.",
+        checks=[Check("icl", "2048", "128"), Check("iwl", "128", "2048")],
+    )
+
+
+def transience() -> Sweep:
+    """Singh et al. (2023): in-context learning fades with training, less so under weight decay."""
+    return Sweep(
+        [Point(f"{decay:g}", {"optimizer.weight_decay": decay}) for decay in (0.0, 0.1)],
+        base={
+            "steps": 30_000,
+            "eval_every": 1_000,
+            "checkpoint_every": 5_000,
+            "evaluators": ("icl", "icl_any_labels", "iwl", "flip", "ciwl"),
+            "data.num_classes": 1_600,
+        },
+        title="Does in-context learning fade? (Singh et al. 2023)",
+        axis="Weight decay",
+        show=("icl", "ciwl", "iwl"),
+        claim="Weight decay keeps in-context learning late in training.",
+        checks=[Check("icl", "0.1", "0")],
+    )

@@ -1,0 +1,49 @@
+"""The paper's central result in a minute or so, on generated glyphs."""
+
+from emergent_icl import config as settings
+from emergent_icl import files
+from emergent_icl.analysis import figures, plots, results
+from emergent_icl.training import scheduler, sweeps
+from emergent_icl.training.rundir import Row
+
+# Two shaky copies of each glyph: few enough to memorise, and the query is never in its context.
+SWEEP = sweeps.Sweep(
+    [
+        sweeps.Point("with bursts", {"data.p_bursty": 0.9}),
+        sweeps.Point("without bursts", {"data.p_bursty": 0.0}),
+    ],
+    base={
+        "steps": 3_000,
+        "eval_every": 250,
+        "evaluators": ("icl", "iwl"),
+        "data.source": "glyphs",
+        "data.num_classes": 3_200,
+        "data.exemplars": 4,
+    },
+    title="One model, trained on the same glyphs in two orders",
+)
+
+
+def run(workdir: files.PathLike) -> str:
+    """Trains both models, saves their curves, and says what each learned."""
+    scheduler.run([sweeps.plan("demo", SWEEP, settings.get_config("quick"), seeds=1)], workdir)
+    (study,) = (study for study in results.collect(workdir) if study.name == "demo")
+    path, figure = files.as_path(workdir) / "curves.png", figures.draw(study)
+    assert figure is not None
+    files.write(path, plots.render(figure, "png"))
+    lines = [sentence(result.point.label, result.rows[-1]) for result in study.results]
+    return "\n".join([*lines, f"Curves: {path}"])
+
+
+def sentence(training: str, row: Row) -> str:
+    icl, iwl = row["icl/accuracy"], row["iwl/accuracy"]
+    learned = {
+        (True, False): "learned to read its context",
+        (False, True): "memorised instead",
+        (True, True): "learned both to read its context and to memorise",
+        (False, False): "learned neither to read its context nor to memorise",
+    }[icl >= 0.75, iwl >= 0.5]
+    return (
+        f"Trained {training}, the model {learned}: it labels {icl:.0%} of new glyphs correctly "
+        f"from examples (chance is 50%), and {iwl:.0%} of its training glyphs from memory."
+    )

@@ -1,0 +1,93 @@
+"""One device, eight, and two processes of two, which meet on the loopback address."""
+
+import shutil
+import signal
+import sys
+import time
+
+import numpy as np
+import pytest
+
+import emergent_icl
+from emergent_icl.training.rundir import RunDir
+from tests import helpers
+
+# Adam would blow rounding up to its full step size wherever a gradient is really zero.
+RESNET = {
+    "model.encoder": "resnet",
+    "model.layers": 1,
+    "model.dropout": 0.1,
+    "data.image_size": 20,
+    "data.noise": 0.1,
+    "optimizer.name": "momentum",
+    "optimizer.learning_rate": 0.01,
+    "eval_sequences": 21,
+    "evaluators": ("icl",),
+}
+
+
+def start(workdir, changes, processes, devices):
+    arguments = ["train", *helpers.flags(changes), f"--workdir={workdir}"]
+    port, env = helpers.free_port(), {"JAX_NUM_CPU_DEVICES": str(devices)}
+    cluster = [f"--coordinator=127.0.0.1:{port}", f"--num_processes={processes}"]
+    return [
+        helpers.spawn(*arguments, *[*cluster, f"--process_id={i}"] * (processes > 1), env=env)
+        for i in range(processes)
+    ]
+
+
+def test_layouts_agree_and_resume_each_others_checkpoints(tmp_path):
+    single, moved = tmp_path / "single", tmp_path / "moved"
+    helpers.train(helpers.tiny(RESNET | {"steps": 8}), single)
+    shutil.copytree(single, moved)
+    for step in (4, 6, 8):
+        shutil.rmtree(moved / "checkpoints" / str(step))
+    for steps, processes, devices in ((4, 2, 2), (6, 1, 8)):
+        started = start(moved, RESNET | {"steps": steps}, processes, devices)
+        outputs = [helpers.finish(process)[0] for process in started]
+        assert ["accuracy" in output for output in outputs] == [True, False][:processes]
+        assert emergent_icl.load(moved).step == steps
+    helpers.train(helpers.tiny(RESNET | {"steps": 8}), moved)
+    for step in (4, 6, 8):
+        expected = helpers.saved(single, step)
+        for name, array in helpers.saved(moved, step).items():
+            scale = 1e-4 * max(np.abs(expected[name]).max(), 1)
+            np.testing.assert_allclose(array, expected[name], rtol=0, atol=scale, err_msg=name)
+    assert helpers.metrics(moved) == [pytest.approx(r, rel=1e-4) for r in helpers.metrics(single)]
+
+
+def test_a_signal_to_one_host_stops_all_at_the_same_step(tmp_path):
+    hosts = start(tmp_path, {"steps": 10**6, "checkpoint_every": 10**6, "eval_every": 50}, 2, 1)
+    while not any(tmp_path.glob("tensorboard/events*")) and hosts[0].poll() is None:
+        time.sleep(0.05)
+    hosts[1].send_signal(signal.SIGTERM)
+    errors = [helpers.finish(host, 143)[1] for host in hosts]
+    (step,) = RunDir.at(tmp_path).saved_steps()
+    assert all(f"Stopped and saved at step {step}." in text for text in errors)
+
+
+EXPORT = """
+import dataclasses, jax, numpy as np, emergent_icl
+from emergent_icl.data import bank, dataset, presentation, sampling
+from emergent_icl.training import devices, experiment
+
+for dtype in ("float32", "bfloat16"):
+    config = emergent_icl.get_config("paper", {"model.dtype": dtype})
+    blank = dataset.Dataset.of(bank.Bank.of(np.zeros((1623, 1, 105, 105, 1), "u1")), config.data)
+    trainer = dataclasses.replace(experiment.Plan.of(config, blank).trainer, platform="tpu")
+    state = jax.eval_shape(trainer.init, 0, blank.statistics())
+    block = devices.split(sampling.training_block(blank.task, 0, 32, 0), axis=1)
+    step = jax.jit(devices.parallel(trainer.advance, update=True))
+    constants = presentation.Store.of(blank), np.int32(1)
+    exported = jax.export.export(step, platforms=["tpu", "cuda"])(state, constants, block)
+    text = exported.mlir_module()
+    stock = all(op in text for op in ("all_reduce", "convolution", "select_and_scatter"))
+    print(exported.nr_devices, *exported.platforms, stock, "bf16" in text)
+"""
+
+
+def test_the_papers_step_lowers_for_tpu_and_cuda():
+    process = helpers.spawn(
+        EXPORT, command=[sys.executable, "-c"], env={"JAX_NUM_CPU_DEVICES": "8"}
+    )
+    assert helpers.finish(process)[0] == "8 tpu cuda True False\n8 tpu cuda True True\n"

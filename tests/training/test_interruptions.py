@@ -1,0 +1,57 @@
+"""Real processes that are killed, signalled or out of disk."""
+
+import signal
+import sys
+import time
+
+import pytest
+
+from emergent_icl.training.rundir import RunDir
+from tests import helpers
+
+LONG = {"steps": 400, "eval_every": 30, "checkpoint_every": 70, "data.noise": 0.1}
+
+
+@pytest.fixture(scope="module")
+def uninterrupted(tmp_path_factory):
+    workdir = tmp_path_factory.mktemp("whole")
+    helpers.train(helpers.tiny(LONG), workdir)
+    return workdir
+
+
+def start(workdir, **options):
+    return helpers.spawn("train", *helpers.flags(LONG), f"--workdir={workdir}", **options)
+
+
+def test_kill_and_sigterm_change_nothing(uninterrupted, tmp_path):
+    moments = [
+        ("checkpoints/140.orbax-checkpoint-tmp*", signal.SIGKILL),  # During a save.
+        ("tensorboard/*0180.icl", signal.SIGKILL),  # With metrics ahead of the checkpoints.
+        ("tensorboard/*0240.icl", signal.SIGTERM),
+    ]
+    for sign, number in moments:
+        process = start(tmp_path)
+        while not any(tmp_path.glob(sign)) and process.poll() is None:
+            time.sleep(0.001)
+        process.send_signal(number)
+        _, errors = helpers.finish(process, 143 if number == signal.SIGTERM else -9)
+    assert f"Stopped and saved at step {RunDir.at(tmp_path).saved_steps()[-1]}" in errors
+    helpers.train(helpers.tiny(LONG), tmp_path)
+    helpers.assert_same_run(tmp_path, uninterrupted)
+    assert not list(tmp_path.glob("checkpoints/*tmp*"))
+
+
+def test_a_full_disk_leaves_the_earlier_checkpoints_whole(uninterrupted, tmp_path):
+    helpers.train(helpers.tiny(LONG | {"steps": 210}), tmp_path)
+    # A limit on file size, set as the save begins, fails a write part-way as a full disk does.
+    script = (
+        "import resource, sys; from emergent_icl import cli; "
+        "from emergent_icl.training import checkpoints as c; save = c.save; "
+        "c.save = lambda *a: (resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)), save(*a)); "
+        "cli.main()"
+    )
+    _, errors = helpers.finish(start(tmp_path, command=[sys.executable, "-c", script]), 1)
+    assert "Earlier checkpoints are whole" in errors and "Traceback" not in errors
+    assert RunDir.at(tmp_path).saved_steps() == [70, 140, 210]
+    helpers.train(helpers.tiny(LONG), tmp_path)
+    helpers.assert_same_run(tmp_path, uninterrupted)
