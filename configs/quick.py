@@ -29,7 +29,7 @@ def get_config() -> ConfigDict:
     # Tying lets attention that copies a label's embedding predict that label from the start.
     config.model.tied_head = True
 
-    config.optimizer.learning_rate = 1e-3
+    config.optimizer.learning_rate = 2e-3
     config.optimizer.warmup_steps = 200
     config.optimizer.schedule = "constant"
     return config

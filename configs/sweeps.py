@@ -17,7 +17,12 @@ _AUGMENTED = {"data.augment": True, "data.num_classes": 12_800, "data.holdout_cl
 _EVALUATORS = ("icl", "icl_any_labels", "iwl", "iwl_common", "iwl_rare", "iwl_top10")
 _BASES = {
     "paper": {"evaluators": _EVALUATORS, "checkpoint_every": 20_000},
-    "quick": {"evaluators": _EVALUATORS, "steps": 8_000, "checkpoint_every": 4_000},
+    # Half the recipe's rate: in-context learning comes later, and lasts with fewer classes.
+    "quick": {
+        "evaluators": _EVALUATORS,
+        "checkpoint_every": 5_000,
+        "optimizer.learning_rate": 1e-3,
+    },
 }
 
 
@@ -62,7 +67,7 @@ def classes(quick: bool) -> Sweep:
 def polysemy(quick: bool) -> Sweep:
     return grid(
         {"data.labels_per_class": (1, 2, 5, 10)},
-        base={"data.num_classes": 400} if quick else {},
+        base={"data.num_classes": 400, "steps": 6_000} if quick else {},
         title="Labels per class (Figure 4)",
         axis="Labels per class",
         show=("icl", "icl_any_labels", "iwl"),
@@ -92,7 +97,7 @@ def zipf(quick: bool) -> Sweep:
     # The quick model has too few steps to memorise a hundred classes of 20 drawings.
     frequent = "iwl_top10" if quick else "iwl_common"
     return grid(
-        {"data.zipf_exponent": (0.0, 0.5, 1.0, 1.5, 2.0, 3.0)},
+        {"data.zipf_exponent": (0.0, 0.5, 1.0, *[1.5] * (not quick), 2.0, 3.0)},
         base=_AUGMENTED,
         title="Zipfian skew (Figure 6)",
         axis="Zipf exponent",
@@ -135,7 +140,7 @@ def architecture(quick: bool) -> Sweep:
     recurrent = [(f"{core} x{layers}", layers) for layers in depths for core in ("lstm", "rnn")]
     return Sweep(
         points,
-        base={"data.num_classes": 3_200} if quick else {},
+        base={"data.num_classes": 3_200, "steps": 5_000} if quick else {},
         title="Architecture (Figures 7 and 8)",
         axis="Core and layers",
         claim="A transformer learns in context where recurrent cores of its depth and width stay "

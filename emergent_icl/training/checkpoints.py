@@ -15,7 +15,7 @@ from typing import Any, TypeVar
 
 import jax
 import numpy as np
-from orbax.checkpoint import v1 as ocp
+import orbax.checkpoint as ocp
 
 from emergent_icl import files
 from emergent_icl.errors import UserError, require, tell
@@ -65,8 +65,8 @@ def save(folder: files.Path, checkpoint: Checkpoint) -> None:
     metadata: Any = {"digest": checkpoint.digest(), "metrics": json.dumps(checkpoint.metrics)}
     path = folder / str(checkpoint.step)
     try:
-        with _on_this_host():
-            ocp.save(path, checkpoint.arrays, custom_metadata=metadata, overwrite=True)
+        with _checkpointer() as checkpointer:
+            checkpointer.save(path, checkpoint.arrays, force=True, custom_metadata=metadata)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         remove_unfinished(folder)
         cause = "No space left on device" if "No space" in str(error) else str(error)[:300]
@@ -79,11 +79,9 @@ def save(folder: files.Path, checkpoint: Checkpoint) -> None:
 def load(folder: files.Path, step: int) -> Checkpoint:
     path = folder / str(step)
     try:
-        with _on_this_host():
-            found = ocp.metadata(path)
-            shapes = {k: np.empty(v.shape, v.dtype) for k, v in found.metadata.items()}
-            arrays = ocp.load(path, shapes)
-        metadata: Any = found.custom_metadata
+        with _checkpointer() as checkpointer:
+            arrays = checkpointer.restore(path)
+            metadata: Any = checkpointer.metadata(path).custom_metadata
         checkpoint = Checkpoint(step, arrays, json.loads(metadata["metrics"]))
         whole = checkpoint.digest() == metadata["digest"]
     except Exception as error:  # Damage can surface as any error of Orbax, TensorStore or JSON.
@@ -131,16 +129,19 @@ def _name(path: Any) -> str:
 
 
 @contextlib.contextmanager
-def _on_this_host() -> Iterator[None]:
-    """Keeps Orbax from waiting for other hosts, and from logging the failures that it raises."""
-    context = ocp.Context()
-    context.multiprocessing.primary_host = jax.process_index()
-    context.multiprocessing.active_processes = {jax.process_index()}
+def _checkpointer() -> Iterator[ocp.Checkpointer]:
+    """Keeps Orbax from waiting for other hosts, and from logging the failures that it raises.
+
+    Its v1 API would wait: every save there is a collective of all hosts, whichever are active.
+    """
+    host = jax.process_index()
+    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
+    handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
     logger = logging.getLogger("absl")
     level = logger.level
     logger.setLevel(logging.CRITICAL)
     try:
-        with context:
-            yield
+        with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
+            yield checkpointer
     finally:
         logger.setLevel(level)

@@ -121,7 +121,9 @@ def test_only_a_layer_without_positions_ignores_order(positions):
 def test_rotary_scores_depend_on_distance_alone():
     from emergent_icl.models.transformer import rotate
 
-    query, key = (np.tile(v, (1, 1, 6, 1)) for v in np.random.default_rng(0).normal(size=(2, 8)))
+    query, key = (
+        np.tile(v, (1, 1, 6, 1)) for v in np.random.default_rng(0).standard_normal((2, 8), "f4")
+    )
     scores = np.asarray(rotate(query, 6)[0, 0] @ rotate(key, 6)[0, 0].T)
     assert close(scores[1:, 1:], scores[:-1, :-1]) and not close(scores[1, 0], scores[2, 0])
 

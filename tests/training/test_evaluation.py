@@ -101,4 +101,4 @@ def test_embedding_each_item_once_scores_as_whole_sequences_do(tiny_run, noise):
     found = run.evaluate("icl", sequences=301, noise=noise)
     assert found["icl/accuracy"] == np.mean(logits[:, :2].argmax(1) == targets)
     loss = -np.mean(jax.nn.log_softmax(logits)[np.arange(301), targets])
-    assert found["icl/loss"] == pytest.approx(loss, rel=1e-5)
+    assert found["icl/loss"] == pytest.approx(float(loss), rel=1e-5)

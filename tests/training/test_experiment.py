@@ -86,7 +86,7 @@ def test_a_signal_during_an_evaluation_saves_and_loses_no_line(tiny_run, tmp_pat
     [
         (
             {"data.p_bursty": 0.5, "seed": 1},
-            "seed: 0 there, 1 here\n  data.p_bursty: 0.9 there, 0.5",
+            "data.p_bursty: 0.9 there, 0.5 here\n  seed: 0 there, 1 here",
         ),
         ({"steps": 4}, "has reached step 6"),
     ],

@@ -13,7 +13,7 @@ MODULES = {
     "recurrent0/linear": "recurrent",
     "head": "head",
 }
-PARAMS = {module: {"weight": np.ones((2, 2)), "bias": np.ones(2)} for module in MODULES}
+PARAMS = {module: {"weight": np.ones((2, 2), "f4"), "bias": np.ones(2, "f4")} for module in MODULES}
 
 
 def update(gradient, frozen=False, **settings):
