@@ -15,8 +15,9 @@ def gaussian_classes() -> Sweep:
     return grid(
         {"data.num_classes": (128, 256, 512, 1_024, 2_048)},
         base={
-            "steps": 6_000,
-            "checkpoint_every": 3_000,
+            "steps": 4_000,
+            "eval_every": 250,
+            "checkpoint_every": 2_000,
             "evaluators": ("icl", "icl_any_labels", "iwl"),
             "data.source": "gaussian",
             "data.augment": False,

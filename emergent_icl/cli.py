@@ -8,6 +8,7 @@ import dataclasses
 import json
 import logging
 import os
+import re
 import sys
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -269,8 +270,8 @@ def _overrides(config: ConfigDict, arguments: list[str]) -> dict[str, Any]:
 
 def _words(value: Any) -> Any:
     """Lets a tuple of names be written icl,iwl, which `config_flags` reads as one name."""
-    if isinstance(value, tuple) and len(value) == 1 and isinstance(value[0], str):
-        return tuple(word.strip() for word in value[0].strip("()").split(",") if word.strip())
+    if isinstance(value, tuple) and all(isinstance(part, str) for part in value):
+        return tuple(re.findall(r"[^\s,()]+", ",".join(value)))
     return value
 
 

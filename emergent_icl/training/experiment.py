@@ -61,6 +61,7 @@ class Experiment:
       state: The weights and the optimiser, on the devices, once `run` has begun.
       metrics: One row for each evaluation so far.
       input_seconds: How long training has waited for its batches.
+      step_seconds: How long it has spent on its steps.
     """
 
     state: State
@@ -69,7 +70,7 @@ class Experiment:
         self.config = config = settings.complete(config)
         self.directory = RunDir.at(workdir)
         self.metrics: list[Row] = []
-        self.input_seconds = 0.0
+        self.input_seconds = self.step_seconds = 0.0
         self._progress = progress and devices.is_lead()
         self._step = self._saved_step = 0
         validation.validate(config)
@@ -164,7 +165,9 @@ class Experiment:
                 self._step = until
                 if not math.isfinite(loss):
                     raise DivergedError(f"the loss is {loss}")
-                microseconds = min(1e6 * (time.monotonic() - began) / count, 1e9)
+                seconds = time.monotonic() - began
+                self.step_seconds += seconds
+                microseconds = min(1e6 * seconds / count, 1e9)
                 (slowest,) = devices.largest(math.ceil(microseconds))
                 length = max(1, int(1e6 * _SECONDS_PER_CALL / slowest))
                 yield count

@@ -1,0 +1,79 @@
+"""Kills training at random times, and compares what resuming gives: python -m benchmarks.kills."""
+
+import pathlib
+import random
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Sequence
+
+from absl import app, flags
+
+from emergent_icl.training import checkpoints
+from emergent_icl.training.rundir import RunDir
+
+_KILLS = flags.DEFINE_integer("kills", 24, "how many")
+_SETTINGS = {
+    "data.source": "glyphs",
+    "data.num_classes": 400,
+    "data.noise": 0.1,
+    "model.dropout": 0.1,
+    "model.width": 32,
+    "eval_every": 30,
+    "eval_sequences": 50,
+    "checkpoint_every": 50,
+}
+
+
+def train(workdir: pathlib.Path, steps: int) -> subprocess.Popen:
+    settings = [f"--config.{key}={value}" for key, value in (_SETTINGS | {"steps": steps}).items()]
+    command = ["-m", "emergent_icl", "train", "--config=quick", *settings, f"--workdir={workdir}"]
+    return subprocess.Popen(
+        [sys.executable, *command], stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )
+
+
+def kill(workdir: pathlib.Path, steps: int, when: str, rng: random.Random) -> bool:
+    """Starts the run and kills it. Returns whether a save was left unfinished."""
+
+    def saves() -> dict[pathlib.Path, int]:
+        try:
+            return {path: path.stat().st_ctime_ns for path in workdir.glob("checkpoints/*tmp*")}
+        except FileNotFoundError:
+            return {}
+
+    before, process = saves().items(), train(workdir, steps)
+    while when != "starting" and saves().items() <= before and process.poll() is None:
+        time.sleep(0.001)
+    time.sleep(rng.uniform(0, {"starting": 8, "saving": 0.04, "training": 2}[when]))
+    process.kill()
+    if process.wait() != -9:
+        raise SystemExit(f"The run ended by itself, with status {process.returncode}.")
+    return not saves().items() <= before
+
+
+def main(_: Sequence[str]) -> None:
+    rng, steps = random.Random(0), 100 * _KILLS.value + 200
+    moments = [("starting", "saving", "training", "training")[i % 4] for i in range(_KILLS.value)]
+    with tempfile.TemporaryDirectory() as folder:
+        whole, killed = pathlib.Path(folder, "whole"), pathlib.Path(folder, "killed")
+        train(whole, steps).wait()
+        torn = sum(kill(killed, steps, when, rng) for when in moments)
+        reached = RunDir.at(killed).saved_steps()[-1]
+        train(killed, steps).wait()
+        results = {
+            (
+                checkpoints.load(RunDir.at(run).checkpoints, steps).digest(),
+                (run / "metrics.jsonl").read_bytes(),
+            )
+            for run in (whole, killed)
+        }
+    print(f"{len(moments)} kills up to step {reached} of {steps}, {torn} of them during a save.")
+    if len(results) > 1:
+        raise SystemExit("The runs DIFFER.")
+    print("Parameters, optimiser state and metrics.jsonl are identical, bit for bit.")
+
+
+if __name__ == "__main__":
+    app.run(main)

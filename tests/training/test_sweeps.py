@@ -1,0 +1,96 @@
+import json
+
+import numpy as np
+import pytest
+
+import emergent_icl
+from emergent_icl.data.bank import Bank
+from emergent_icl.data.dataset import Dataset
+from emergent_icl.training import experiment, scheduler, sweeps
+from tests import helpers
+
+OWN = """
+from emergent_icl.data import bank, sources
+from emergent_icl.training import sweeps
+import numpy as np
+
+sources.SOURCES["eye"] = lambda data: bank.Bank.of(np.eye(60)[:, None])
+sweeps.SWEEPS["rates"] = sweeps.grid({"optimizer.learning_rate": [1e30, 1e-3]})
+"""
+
+
+def plans(recipe, seeds=1):
+    config = emergent_icl.get_config(recipe)
+    named = sweeps.named(["all"], recipe)
+    return {name: sweeps.plan(name, sweep, config, seeds) for name, sweep in named.items()}
+
+
+def values(plan, key):
+    return [job.config.data[key] for job in plan.jobs]
+
+
+def test_the_papers_sweeps():
+    paper = plans("paper")
+    assert values(paper["burstiness"], "p_bursty") == [0, 0.5, 0.9, 1]
+    assert values(paper["classes"], "num_classes") == [100, 1600, 12_800]
+    assert values(paper["classes"], "holdout_classes") == [23, 23, 184]
+    assert values(paper["polysemy"], "labels_per_class") == [1, 2, 5, 10]
+    assert values(paper["variation"], "noise") == [0, 0.1, 0.5, 0]
+    assert values(paper["variation"], "exemplars") == [1, 1, 1, 0]
+    assert values(paper["zipf"], "zipf_exponent") == [0, 0.5, 1, 1.5, 2, 3]
+    assert set(values(paper["zipf"], "num_classes")) == {12_800}
+    search = [job.config for job in paper["architecture"].jobs]
+    rates = np.log10([config.optimizer.learning_rate for config in search])
+    assert len(search) == 90 and -5 <= rates.min() < -4 and -2 < rates.max() <= -1
+    assert all(1 <= config.optimizer.warmup_steps <= 10_000 for config in search)
+    # The paper's own config stands in four sweeps, and 12,800 uniform classes in two.
+    assert len(scheduler.jobs_of(list(paper.values()))) == 4 + 3 + 4 + 4 + 6 + 90 - 3 - 1
+
+
+@pytest.mark.parametrize("recipe", ["quick", "paper"])
+def test_every_shipped_point_can_run_on_omniglot(recipe):
+    blank = Bank.of(np.zeros((1623, 20, 1, 1, 1), np.uint8))
+    for job in scheduler.jobs_of(list(plans(recipe).values())):
+        config = emergent_icl.config.changed(job.config, {"eval_sequences": 2, "batch_size": 1})
+        plan = experiment.Plan.of(config, Dataset.of(blank, config.data))
+        assert {"icl", "iwl"} <= set(plan.evaluation.sets)
+
+
+def test_shards_cover_every_run_once():
+    every = list(plans("quick", seeds=3).values())
+    shards = [[job.folder for job in scheduler.jobs_of(every, (index, 4))] for index in range(4)]
+    assert sorted(np.concatenate(shards)) == sorted(job.folder for job in scheduler.jobs_of(every))
+
+
+def test_a_grid_lists_runs_resumes_and_refuses_other_settings(tiny_run, tmp_path, capsys):
+    def states(*flags, status=0):
+        grid = ["--grid=data.p_bursty=0.9,0", "--seeds=1", f"--workdir={tmp_path}/s"]
+        assert helpers.call("sweep", *helpers.flags(), *grid, *flags) == status
+        return [line.split()[0] for line in capsys.readouterr().out.splitlines()]
+
+    assert states("--list") == ["new", "new"] and not (tmp_path / "s").exists()
+    assert states("--shard=0/2") == ["finished"]
+    (first,) = tmp_path.glob("s/runs/*/seed0")
+    helpers.assert_same_run(first, tiny_run)
+    written = (first / "metrics.jsonl").stat().st_mtime_ns
+    assert states("--list") == ["finished", "new"]
+    assert states() == ["finished", "finished"]
+    assert (first / "metrics.jsonl").stat().st_mtime_ns == written
+    assert states("--list", "--config.steps=8") == ["started", "started"]
+    states("--config.model.width=16", status=2)
+
+
+def test_parallel_workers_run_a_users_sweep_past_a_run_that_diverges(tmp_path):
+    (tmp_path / "own.py").write_text(OWN)
+    own = helpers.flags({"data.source": "eye", "data.augment": False, "data.exemplars": 0})
+    how = ["--plugin=own.py", "--sweep=rates", "--seeds=1", "--parallel=2", "--workdir=s"]
+    output, _ = helpers.finish(helpers.spawn("sweep", *own, *how, cwd=tmp_path))
+    assert [line.split()[0] for line in output.splitlines()] == ["diverged", "finished"]
+    manifest = json.loads((tmp_path / "s/sweeps/rates.json").read_text())
+    assert [point["label"] for point in manifest["points"]] == ["1e+30", "0.001"]
+
+
+def test_a_users_setting_outranks_a_sweeps_base():
+    config = emergent_icl.get_config("quick", {"data.num_classes": 800})
+    plan = sweeps.plan("b", sweeps.named(["burstiness"], "quick")["burstiness"], config, 1)
+    assert set(values(plan, "num_classes")) == {800}
