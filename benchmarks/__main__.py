@@ -48,7 +48,7 @@ def evaluation() -> None:
     }
     times = timing.alternate(sides, _ROUNDS.value)
     one = times["baseline"]
-    times["baseline"] = timing.Timing(*(10_000 * seconds for seconds in one[:3]), one.gigabytes)
+    times["baseline"] = timing.Timing._make([*(1e4 * each for each in one[:3]), one.gigabytes])
     print("10,000 icl sequences, paper. The baseline's time is scaled up from a few hundred.")
     for name, taken in times.items():
         print(_line(name, taken, times["baseline"]))

@@ -56,7 +56,7 @@ def _transformer(x: jax.Array, model: ConfigDict) -> jax.Array:
     _, length, width = x.shape
     angles = np.outer(np.arange(length), 30.0 ** (-2 * np.arange(width // 2) / width))
     x += np.hstack([np.sin(angles), np.cos(angles)])
-    mask = np.tri(length)[None, None]
+    mask = jnp.tri(length)[None, None]
     init = hk.initializers.VarianceScaling()
     for index in range(model.layers):
         with hk.name_scope(f"layer{index}"):

@@ -107,6 +107,7 @@ def baseline_evaluated_sequences(config: ConfigDict) -> Work:
 
 
 def product_blocks(config: ConfigDict) -> Work:
+    pipeline.tensorflow()
     stream = pipeline.blocks(_dataset(config).task, 0, config.batch_size)
     return lambda count: sum(1 for _ in itertools.islice(stream, count))
 

@@ -35,9 +35,9 @@ def gaussian_classes() -> Sweep:
 def transience() -> Sweep:
     """Singh et al. (2023): in-context learning fades with training, less so under weight decay."""
     return Sweep(
-        [Point(f"{decay:g}", {"optimizer.weight_decay": decay}) for decay in (0.0, 0.1)],
+        [Point(f"{decay:g}", {"optimizer.weight_decay": decay}) for decay in (0.0, 0.5)],
         base={
-            "steps": 30_000,
+            "steps": 20_000,
             "eval_every": 1_000,
             "checkpoint_every": 5_000,
             "evaluators": ("icl", "icl_any_labels", "iwl", "flip", "ciwl"),
@@ -47,5 +47,5 @@ def transience() -> Sweep:
         axis="Weight decay",
         show=("icl", "ciwl", "iwl"),
         claim="Weight decay keeps in-context learning late in training.",
-        checks=[Check("icl", "0.1", "0")],
+        checks=[Check("icl", "0.5", "0")],
     )

@@ -5,6 +5,7 @@ Commands import what they need when they run, so that `--help` does not wait for
 
 import ast
 import dataclasses
+import gc
 import json
 import logging
 import os
@@ -166,6 +167,7 @@ _COMMANDS: dict[str, tuple[Callable[[Invocation], None], Sequence[str], dict[str
 
 
 def main() -> None:
+    gc.set_threshold(50_000)  # At the default, collecting takes a tenth of a start-up.
     status = run(sys.argv[1:])
     if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         sys.stdout.flush()
@@ -255,7 +257,7 @@ def _overrides(config: ConfigDict, arguments: list[str]) -> dict[str, Any]:
     known = settings.flatten(config)
     keys = [option.partition("=")[0].partition(".")[2] for option in _options(arguments)]
     for key in keys:
-        require(key in known, f"There is no setting {key}.{suggestion(key, known)}")
+        settings.require_setting(key, known)
     values, argv = flags.FlagValues(), ["emergent-icl", *arguments]
     copy = settings.complete(config)
     config_flags.DEFINE_config_dict("config", copy, flag_values=values, sys_argv=argv)
@@ -288,7 +290,8 @@ def _claim_devices(call: Invocation) -> None:
     from emergent_icl.training import devices
 
     if any(call.flags[name].value != _FLAGS[name][0] for name in _CLUSTER):
-        devices.join_cluster(*(call.flags[name].value for name in _CLUSTER[1:]))
+        given = call.flags
+        devices.join_cluster(given.coordinator, given.num_processes, given.process_id)
 
 
 def _help(command: str) -> str:

@@ -142,9 +142,14 @@ def changed(config: ConfigDict, changes: Mapping[str, Any]) -> ConfigDict:
     config = copy.deepcopy(config)
     known = flatten(config)
     for key, value in changes.items():
-        require(key in known, f"There is no setting {key}.{suggestion(key, known)}")
+        require_setting(key, known)
         config.update_from_flattened_dict({key: _typed(key, value, type(known[key]))})
     return config
+
+
+def require_setting(key: str, known: Mapping[str, Any]) -> None:
+    if key not in known:
+        raise UserError(f"There is no setting {key}.{suggestion(key, known)}")
 
 
 def flatten(settings: ConfigDict | Mapping[str, Any]) -> dict[str, Any]:

@@ -2,13 +2,13 @@
 
 import json
 import os
-from typing import Any
+from typing import Any, TypeAlias
 
 from etils import epath
 
 from emergent_icl.errors import UserError, require
 
-Path = epath.Path
+Path: TypeAlias = epath.Path
 PathLike = str | os.PathLike[str]
 PARTIAL = ".partial"
 

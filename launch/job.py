@@ -83,7 +83,7 @@ def parse(arguments: Sequence[str]) -> Job:
 
     remote = [call.command, "--distributed"]
     for name in given:
-        value = given[name].value
+        value = getattr(given, name)
         if name in ("config", "plugin"):
             paths = value if name == "plugin" else [value]
             is_file = name == "plugin" or value not in ("quick", "paper")

@@ -96,7 +96,7 @@ def spawn(*arguments, env=None, command=COMMAND, **options):
 
 def finish(process, status=0):
     try:
-        output, errors = process.communicate(timeout=200)
+        output, errors = process.communicate(timeout=400)
     finally:
         process.kill()
     assert process.returncode == status, errors

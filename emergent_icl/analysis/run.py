@@ -18,6 +18,7 @@ from emergent_icl.analysis.samples import Samples
 from emergent_icl.data import sampling
 from emergent_icl.data.dataset import Dataset, Statistics
 from emergent_icl.data.presentation import Presenter, Store
+from emergent_icl.data.sequences import Batch
 from emergent_icl.errors import require
 from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import Network, Weights
@@ -131,11 +132,16 @@ class Run:
         metrics: dict[str, float] = {"step": self.step}
         for row in (row for row in self._rows if row["step"] == self.step):
             metrics["train/loss"] = row["train/loss"]
-        heads = list(ablate)
-        for chosen in [{name: batch} for name, batch in sets.items()] if heads else [sets]:
-            patches = self._ablation(dataset, *chosen.values(), heads=heads) if heads else None
+
+        def score(chosen: dict[str, Batch], patches: Patches | None = None) -> dict[str, float]:
             evaluation = Evaluation(self._network, Presenter.of(dataset), dataset.task, chosen)
-            metrics |= evaluation(self._weights, Store.of(dataset), patches)
+            return evaluation(self._weights, Store.of(dataset), patches)
+
+        heads = list(ablate)
+        if not heads:
+            return metrics | score(sets)
+        for name, batch in sets.items():
+            metrics |= score({name: batch}, self._ablation(dataset, batch, heads))
         return metrics
 
     def logits(self, *sequences: Any) -> np.ndarray:
@@ -249,7 +255,7 @@ class Run:
         ]
         return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
-    def _ablation(self, dataset: Dataset, batch: Any, heads: list[Head]) -> Patches:
+    def _ablation(self, dataset: Dataset, batch: Batch, heads: list[Head]) -> Patches:
         self._require_heads()
         model = self.config.model
         chosen = np.zeros((model.layers, model.heads, 1, 1), bool)

@@ -74,7 +74,7 @@ class Dataset:
         mean, square = moments / table.size[table.training].sum()
         std = np.sqrt(max(np.mean(square - mean**2), 0))
         white = 255 if self.bank.form == "images" else 1
-        return Statistics((mean / white).astype(np.float32), np.float32(std / white or 1)[...])
+        return Statistics((mean / white).astype(np.float32), np.array(std / white or 1, "f4"))
 
     def describe(self) -> str:
         data, sizes = self.task.data, self.task.classes.size[self.task.classes.training]

@@ -1,11 +1,11 @@
 """The tf.data pipeline: orders, parallelises, shards and prefetches blocks of sequences."""
 
+import concurrent.futures
 import functools
+import itertools
 import os
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
-
-import numpy as np
 
 from emergent_icl.data import sampling
 from emergent_icl.data.sequences import Batch, Task
@@ -27,22 +27,33 @@ def blocks(
     task: Task, seed: int, batch_size: int, first_step: int = 0, host: int = 0, hosts: int = 1
 ) -> Iterator[Batch]:
     """Yields one host's rows of every block, from the block that holds `first_step` onwards."""
-    tf = tensorflow()
     share = batch_size // hosts
 
-    def sample(index: np.ndarray) -> Batch:
-        return sampling.training_block(task, seed, batch_size, int(index))
+    def sample(index: int) -> Batch:
+        block = sampling.training_block(task, seed, batch_size, int(index))
+        return Batch(*(array[:, host * share : (host + 1) * share] for array in block))
 
+    # A block depends on its index alone, so training need not wait for TensorFlow's slow import.
+    indices = itertools.count(first_step // sampling.BLOCK_STEPS)
+    yield sample(next(indices))
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        importing = pool.submit(tensorflow)
+        while not importing.done():
+            yield sample(next(indices))
+    yield from _prefetched(importing.result(), sample, next(indices))
+
+
+def _prefetched(tf: Any, sample: Callable[[int], Batch], first: int) -> Iterator[Batch]:
     def block(index: Any) -> Any:
-        arrays = tf.numpy_function(sample, [index], [tf.int32] * 3 + [tf.uint32], stateful=False)
-        return tuple(array[:, host * share : (host + 1) * share] for array in arrays)
+        return tf.numpy_function(sample, [index], [tf.int32] * 3 + [tf.uint32], stateful=False)
 
-    dataset = (
-        tf.data.Dataset.range(first_step // sampling.BLOCK_STEPS, 2**62)
-        .map(tf.autograph.experimental.do_not_convert(block), 2, deterministic=True)
-        .prefetch(2)
-    )
     options = tf.data.Options()
     options.autotune.enabled = False  # Closing an iterator waits out its sleep: up to a minute.
-    for arrays in dataset.with_options(options).as_numpy_iterator():
+    dataset = (
+        tf.data.Dataset.range(first, 2**62)
+        .map(tf.autograph.experimental.do_not_convert(block), 2, deterministic=True)
+        .prefetch(2)
+        .with_options(options)
+    )
+    for arrays in dataset.as_numpy_iterator():
         yield Batch(*arrays)

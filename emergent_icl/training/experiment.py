@@ -3,9 +3,8 @@
 import contextlib
 import dataclasses
 import math
-import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator, Iterator
 from typing import Any
 
 import jax
@@ -15,6 +14,7 @@ from ml_collections import ConfigDict
 
 from emergent_icl import cache, files, validation
 from emergent_icl import config as settings
+from emergent_icl.analysis import plots
 from emergent_icl.data import pipeline, sampling
 from emergent_icl.data.dataset import Dataset
 from emergent_icl.data.presentation import Presenter, Store
@@ -126,14 +126,14 @@ class Experiment:
             if number := devices.largest(request.signal_number)[0]:
                 raise Stopped("", number)
 
-        calls = self._calls(blocks)
-        with tqdm.tqdm(
+        bar = tqdm.tqdm(
             total=config.steps,
             initial=self._step,
             unit="step",
             disable=None if self._progress else True,
             dynamic_ncols=True,
-        ) as bar:
+        )
+        with bar, contextlib.closing(self._calls(blocks)) as calls:
             while True:
                 # The first pass completes an evaluation that a signal cut short.
                 if self._is_due(config.eval_every) and self._evaluated_step < self._step:
@@ -145,7 +145,7 @@ class Experiment:
                 stop_if_asked()
                 bar.update(next(calls))
 
-    def _calls(self, blocks: Blocks) -> Iterator[int]:
+    def _calls(self, blocks: Blocks) -> Generator[int, None, None]:
         """Trains for one call at a time, and yields how many steps that was."""
         config, length = self.config, 1
         self._began = time.monotonic(), self._step
@@ -174,15 +174,7 @@ class Experiment:
 
     def _pipeline(self, step: int) -> Iterator[Batch]:
         config, hosts = self.config, (jax.process_index(), jax.process_count())
-        task = self.plan.dataset.task
-        # Importing TensorFlow takes as long as compiling the step, so do both at once.
-        importing = threading.Thread(target=pipeline.tensorflow)
-        importing.start()
-        block = sampling.training_block(task, config.seed, config.batch_size // hosts[1], 0)
-        no_steps = (self._store, np.int32(step))
-        self.state = self._advance(self.state, no_steps, devices.split(block, axis=1))
-        importing.join()
-        return pipeline.blocks(task, config.seed, config.batch_size, step, *hosts)
+        return pipeline.blocks(self.plan.dataset.task, config.seed, config.batch_size, step, *hosts)
 
     def _is_due(self, period: int) -> bool:
         return self._step > 0 and (self._step % period == 0 or self._step == self.config.steps)
@@ -221,8 +213,6 @@ class Experiment:
         self._saved_step = self._step
 
     def _draw(self) -> None:
-        from emergent_icl.analysis import plots
-
         if self.metrics:
             figure = plots.curves({"": self.metrics}, self.config.data.ways)
             files.write(self.directory.path / "curves.png", plots.render(figure, "png"))

@@ -12,6 +12,8 @@ from typing import Any
 
 import filelock
 from ml_collections import ConfigDict
+from tensorboard.compat.proto import event_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
 
 from emergent_icl import config as settings
 from emergent_icl import files
@@ -199,9 +201,6 @@ def _versions() -> dict[str, str]:
 
 
 def _events(row: Row) -> bytes:
-    from tensorboard.compat.proto import event_pb2
-    from tensorboard.summary.writer.record_writer import RecordWriter
-
     event = event_pb2.Event(wall_time=time.time(), step=row["step"])
     for tag, value in row.items():
         if tag != "step":

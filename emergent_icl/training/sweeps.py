@@ -76,7 +76,7 @@ def named(names: Sequence[str], recipe: str) -> dict[str, Sweep]:
     paper = importlib.import_module("emergent_icl.configs.sweeps").get_sweeps(recipe)
     studies = importlib.import_module("emergent_icl.configs.studies").get_sweeps()
     known = {**paper, **studies, **SWEEPS}
-    chosen = {}
+    chosen: dict[str, Sweep] = {}
     for name in (name.strip() for listed in names for name in listed.split(",")):
         chosen |= paper if name == "all" else {name: choose(known, name, "--sweep")}
     return chosen

@@ -178,10 +178,11 @@ def test_evaluation_sequences_are_not_trained_on():
 def test_the_pipeline_gives_each_host_its_rows_of_the_same_batches():
     of = task()
     hosts = [pipeline.blocks(of, 3, 8, 200, host, 2) for host in range(2)]
-    for index in (1, 2):
+    pipeline.tensorflow()  # So that tf.data takes over after a block or two.
+    for index in range(1, 12):
         joined = [np.concatenate(parts, axis=1) for parts in zip(*map(next, hosts))]
         np.testing.assert_equal(joined, list(sampling.training_block(of, 3, 8, index)))
-    assert (sampling.training_block(of, 4, 8, 2).classes != joined[0]).any()
+    assert (sampling.training_block(of, 4, 8, 11).classes != joined[0]).any()
 
 
 def test_relabelling_touches_its_share_of_sequences():

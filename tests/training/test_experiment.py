@@ -155,9 +155,10 @@ def test_a_non_finite_loss_stops_the_run_at_its_last_good_checkpoint(tmp_path):
     assert RunDir.at(tmp_path).state(100) == "diverged"
 
 
-def test_in_context_learning_emerges_on_real_omniglot(omniglot_tfds, tmp_path, monkeypatch):
-    monkeypatch.setenv("TFDS_DATA_DIR", omniglot_tfds)
-    short = {"steps": 4000, "evaluators": ("icl", "iwl"), "checkpoint_every": 4000}
-    rows = train(emergent_icl.get_config("quick", short), tmp_path).metrics
+def test_in_context_learning_emerges_on_real_omniglot(omniglot_tfds, tmp_path):
+    flags = ["--config=quick", "--config.steps=4000", "--config.evaluators=icl,iwl"]
+    env = {"TFDS_DATA_DIR": omniglot_tfds, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    helpers.finish(helpers.spawn("train", *flags, f"--workdir={tmp_path}", env=env))
+    rows = helpers.metrics(tmp_path)
     assert rows[0]["icl/accuracy"] < 0.6 and rows[-1]["icl/accuracy"] > 0.75
     assert rows[-1]["iwl/accuracy"] < 0.05
