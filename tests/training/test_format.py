@@ -1,0 +1,27 @@
+"""Every release must open and resume the runs in tests/fixtures. Never rewrite one."""
+
+import shutil
+
+import pytest
+
+import emergent_icl
+from emergent_icl.training import rundir
+from tests import helpers
+
+FIXTURES = helpers.ROOT / "tests/fixtures"
+
+
+def test_the_current_format_has_a_fixture():
+    assert (FIXTURES / f"format{rundir.FORMAT}/run.json").exists()
+
+
+@pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format*")), ids=lambda path: path.name)
+def test_an_old_run_opens_scores_and_resumes_as_it_did(fixture, tmp_path):
+    copy, written = shutil.copytree(fixture, tmp_path / "run"), helpers.metrics(fixture)
+    expected = [pytest.approx(row, rel=1e-3) for row in written]
+    run = emergent_icl.load(copy)
+    assert run.steps == [2, 4] and run.evaluate() == expected[-1]
+    shutil.rmtree(copy / "checkpoints/4")
+    helpers.train(emergent_icl.get_config(copy / "config.json", {"steps": 6}), copy)
+    resumed = helpers.metrics(copy)
+    assert resumed[:2] == expected and [row["step"] for row in resumed] == [2, 4, 6]
