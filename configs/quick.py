@@ -2,7 +2,7 @@
 
     emergent-icl train --config=quick --workdir=runs/quick
 
-About a minute on two cores. `icl/accuracy` rises between steps 2,000 and 4,000 and ends above 0.8.
+About two minutes on two cores. `icl/accuracy` rises from step 1,000 to 3,000, and ends near 0.9.
 """
 
 from ml_collections import ConfigDict
