@@ -32,7 +32,7 @@ setuptools.setup(
         "jinja2>=3.1",
         "matplotlib>=3.8",
         "ml-collections>=1.1",
-        "numpy>=2",
+        "numpy>=2,<2.6",  # TensorFlow 2.22 admits 2.6, then fails to import.
         "optax>=0.2.8",
         "orbax-checkpoint>=0.12.13",
         "pandas>=2.2",

@@ -34,7 +34,7 @@ def step() -> None:
     times = timing.alternate(sides, _ROUNDS.value)
     rate = 2e-9 * workloads.MATRIX_SIDE**3 / times.pop("matrix").median
     floor = _PAPER_GFLOP / rate
-    print(f"Training step, paper. Matrix rate {rate:,.0f} GFLOP/s, floor {1e3 * floor:.3g} ms.")
+    print(f"Training step, paper. Float32 rate {rate:,.0f} GFLOP/s, floor {1e3 * floor:.3g} ms.")
     for name, taken in times.items():
         share = f"{taken.median / floor:.1f}x the floor, {floor / taken.median:.1%} of the rate"
         print(f"{_line(name, taken, times['baseline'])}, {1 / taken.median:.3g} steps/s, {share}")
@@ -135,7 +135,7 @@ def _quick(seed: int = 0) -> list[str]:
 def _line(name: str, taken: timing.Timing, base: timing.Timing) -> str:
     median, low, high = (f"{1e3 * seconds:,.1f}" for seconds in taken[:3])
     speed = f"{base.median / taken.median:.1f}x the baseline"
-    return f"  {name:22}{median} ms ({low} to {high}), {speed}, peak {taken.gigabytes:.2f} GB"
+    return f"  {name:22}{median} ms ({low} to {high}), {speed}, host {taken.gigabytes:.2f} GB"
 
 
 def _machine() -> str:

@@ -31,6 +31,7 @@ def gigabytes(usage: resource.struct_rusage) -> float:
 
 def alternate(sides: Mapping[str, Side], rounds: int) -> dict[str, Timing]:
     os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # The sides share a GPU.
+    os.environ.setdefault("CUDA_VISIBLE_DEVICES", "0")  # The baseline can use only one.
     context, pipes, workers = multiprocessing.get_context("spawn"), {}, []
     for name, side in sides.items():
         pipes[name], theirs = context.Pipe()

@@ -4,6 +4,7 @@ Each function prepares its side and returns a function that does a given amount 
 needs real data, since no time here depends on what the pixels show.
 """
 
+import dataclasses
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -91,7 +92,15 @@ def product_evaluations(config: ConfigDict) -> Work:
     plan = Plan.of(config, _dataset(config))
     weights = devices.replicate(plan.trainer.initial_state(0, plan.dataset.statistics()).weights)
     store = devices.replicate(Store.of(plan.dataset))
-    return lambda count: [plan.evaluation(weights, store) for _ in range(count)]
+
+    def evaluate() -> dict[str, float]:
+        # A run draws its sequences and finds their distinct images once; here each unit does.
+        task = plan.dataset.task
+        sets = sampling.evaluation_sets(task, 0, config.evaluators, config.eval_sequences)
+        dataclasses.replace(plan.evaluation, sets=sets)
+        return plan.evaluation(weights, store)
+
+    return lambda count: [evaluate() for _ in range(count)]
 
 
 def baseline_evaluated_sequences(config: ConfigDict) -> Work:

@@ -88,7 +88,8 @@ def variation(quick: bool) -> Sweep:
         base={"data.num_classes": 3_200} if quick else {},
         title="Within-class variation (Figure 5)",
         axis="Exemplars per class",
-        claim="Variation within a class raises in-context learning and lowers in-weights learning.",
+        claim="Pixel noise raises in-context learning; noise and different drawings both lower "
+        "in-weights learning.",
         checks=[Check("icl", noisy, still), Check("iwl", still, noisy), Check("iwl", still, drawn)],
     )
 
@@ -96,8 +97,9 @@ def variation(quick: bool) -> Sweep:
 def zipf(quick: bool) -> Sweep:
     # The quick model has too few steps to memorise a hundred classes of 20 drawings.
     frequent = "iwl_top10" if quick else "iwl_common"
+    exponents = (0.0, 0.5, 1.0, 2.0, 3.0) if quick else (0.0, 0.5, 1.0, 1.5, 2.0, 3.0)
     return grid(
-        {"data.zipf_exponent": (0.0, 0.5, 1.0, *[1.5] * (not quick), 2.0, 3.0)},
+        {"data.zipf_exponent": exponents},
         base=_AUGMENTED,
         title="Zipfian skew (Figure 6)",
         axis="Zipf exponent",
@@ -111,7 +113,7 @@ def zipf(quick: bool) -> Sweep:
             Check("iwl_common", "1", "0"),
             Check("icl", "1", 0.75),
             Check(frequent, "1", 0.5),
-            Check("iwl_rare", 0.05, "1"),
+            *(Check("iwl_rare", 0.05, f"{exponent:g}") for exponent in exponents),
         ],
     )
 

@@ -242,6 +242,7 @@ def sweep_plans(call: Invocation) -> list[Any]:
         except (ValueError, SyntaxError):  # Bare words.
             items = [item.strip() for item in text.split(",")]
         axes[key] = [_overrides(call.config, [f"--config.{key}={item}"])[key] for item in items]
+    require(not (axes and call.flags.sweep), "Give --sweep or --grid; the two are not crossed.")
     chosen = sweeps.named(call.flags.sweep, call.config.recipe)
     if axes:
         chosen["-".join(key.rpartition(".")[2] for key in axes)] = sweeps.grid(axes)

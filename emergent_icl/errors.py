@@ -29,11 +29,11 @@ def require(condition: object, message: str) -> None:
         raise UserError(message)
 
 
-def choose(options: Mapping[str, T], name: str, setting: str) -> T:
+def choose(options: Mapping[str, T], name: str, setting: str, hint: str = "") -> T:
     """Looks up the value of a setting that names one of `options`."""
     require(
         isinstance(name, str) and name in options,
-        f"{setting}={name!r} is unknown. Choose from: {', '.join(options)}.",
+        f"{setting}={name!r} is unknown. Choose from: {', '.join(options)}.{hint}",
     )
     return options[name]
 

@@ -2,6 +2,7 @@
 
 import json
 import os
+from collections.abc import Iterator
 from typing import Any, TypeAlias
 
 from etils import epath
@@ -24,6 +25,15 @@ def as_path(path: PathLike) -> Path:
         require(text.startswith("gs://"), f"{text} is neither a local path nor a gs:// path.")
         return Path(text)
     return Path(os.path.abspath(os.path.expanduser(text)))
+
+
+def walk(path: Path) -> Iterator[Path]:
+    """Yields the files at or under a path, in order."""
+    if not path.is_dir():
+        yield path
+        return
+    for child in sorted(path.iterdir()):
+        yield from walk(child)
 
 
 def write(path: Path, content: bytes | str) -> None:

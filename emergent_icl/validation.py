@@ -5,7 +5,7 @@ import math
 from ml_collections import ConfigDict
 
 from emergent_icl import config as settings
-from emergent_icl.data import classes, kinds, sources
+from emergent_icl.data import classes, kinds, sampling, sources
 from emergent_icl.errors import choose, require
 from emergent_icl.models import network, resnet, transformer
 from emergent_icl.training import optimizer
@@ -29,6 +29,8 @@ _READ_ONLY_BY = {
     "dimensions": ("gaussian",),
     "epsilon": ("gaussian",),
 }
+_OWN = " One from your own file needs --plugin=FILE, or in Python an import."
+_RECURRENT = ("lstm", "gru", "rnn")
 _BUILT_IN_SOURCES = ("omniglot", "glyphs", "folder", "array", "tfds", "gaussian", "symbols")
 
 
@@ -37,6 +39,7 @@ def validate(config: ConfigDict) -> None:
     validate_data(config.data)
     _sequences(config.data)
     validate_model(config)
+    _decay(config)
     for name in config.evaluators:
         kinds.evaluator(name)
 
@@ -69,7 +72,7 @@ def validate_ranges(config: ConfigDict) -> None:
 
 
 def validate_data(data: ConfigDict) -> None:
-    choose(sources.SOURCES, data.source, "data.source")
+    choose(sources.SOURCES, data.source, "data.source", _OWN)
     default = settings.defaults().data
     for key, readers in _READ_ONLY_BY.items():
         require(
@@ -126,14 +129,37 @@ def _sequences(data: ConfigDict) -> None:
         f"data.burst_pattern={pattern} must be positive counts that add up to at most "
         f"data.context_length={data.context_length}.",
     )
+    require(
+        not data.zipf_exponent or "zipf" in {pool for _, pool, _ in sampling.mixture(data)},
+        f"data.zipf_exponent={data.zipf_exponent} does nothing, since no training sequence draws "
+        "from the zipf pool. Change data.bursty_pool, data.non_bursty_pool or data.mix.",
+    )
     bursts = data.p_bursty or any(kind == "bursty" for kind, _, _ in data.mix)
     require(bursts or not data.exact_repeats, "data.exact_repeats needs data.p_bursty above 0.")
 
 
+def _decay(config: ConfigDict) -> None:
+    model, chosen = config.model, config.optimizer.decay_modules
+    recurrent = model.core in _RECURRENT
+    lacking = {
+        "encoder": model.frozen_encoder,
+        "attention": recurrent,
+        "mlp": recurrent or model.attention_only,
+        "recurrent": model.core == "transformer",
+        "head": model.tied_head,
+    }
+    present = [module for module in optimizer.MODULES if not lacking.get(module)]
+    require(
+        not config.optimizer.weight_decay or set(chosen) & set(present),
+        f"optimizer.decay_modules={chosen} has no trained matrix in this model, so nothing would "
+        f"decay. Choose from: {', '.join(present)}.",
+    )
+
+
 def validate_model(config: ConfigDict) -> None:
     model = config.model
-    choose(network.ENCODERS, model.encoder, "model.encoder")
-    choose(network.CORES, model.core, "model.core")
+    choose(network.ENCODERS, model.encoder, "model.encoder", _OWN)
+    choose(network.CORES, model.core, "model.core", _OWN)
     if model.core == "transformer":
         require(
             model.width % model.heads == 0,
@@ -145,7 +171,7 @@ def validate_model(config: ConfigDict) -> None:
             f"model.positions={model.positions} needs an even width"
             f"{' per head' * (model.positions == 'rotary')}; change model.width={model.width}.",
         )
-    elif model.core in ("lstm", "gru", "rnn"):
+    elif model.core in _RECURRENT:
         require(
             not model.attention_only and model.positions in ("sinusoidal", "none"),
             f"model.core={model.core} has no attention and no positions. Leave "

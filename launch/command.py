@@ -1,6 +1,7 @@
 """`emergent-icl launch`: run a job, or show or stop one."""
 
 import contextlib
+import dataclasses
 import itertools
 import json
 import pathlib
@@ -8,6 +9,7 @@ import re
 import shlex
 import signal
 import tempfile
+import textwrap
 from collections.abc import Iterator, Sequence
 
 from emergent_icl import cli
@@ -53,15 +55,15 @@ def _launch(call: cli.Invocation, place: Place) -> None:
     if given.dry_run:
         outcome = f"{job.mailbox}/outcome"
         _print([place.describe(), gcloud.download(f"{job.workdir}/config.json")])
+        _print([gcloud.download(job.claim), gcloud.upload(job.claim)])
         _print([gcloud.download(outcome), gcloud.upload(outcome), create])
         _print([place.ship(node, "bundle.tar.gz"), place.start(node)])
-        print(f"# Each worker runs: {shlex.join(['emergent-icl', *job.arguments])!r}")
+        remote = shlex.join(["emergent-icl", *job.arguments])
+        print(textwrap.indent(f"Each worker runs: {remote}", "# "))
         return _print([place.ask(node, "state"), place.delete()])
 
     _ours(place)
-    if job.workdir in job.configs and (there := gcloud.read(f"{job.workdir}/config.json")):
-        saved, wanted = settings.complete(json.loads(there)), job.configs[job.workdir]
-        rundir.require_same_config(saved, wanted, f"{job.workdir} holds a run")
+    _claim_workdir(job, place)
     with tempfile.TemporaryDirectory() as scratch, _signals_as_exceptions():
         archive = pathlib.Path(scratch, "bundle.tar.gz")
         bundle.write(archive, job, place)
@@ -85,6 +87,21 @@ def _launch(call: cli.Invocation, place: Place) -> None:
     if outcome != "finished":
         raise OSError(endings[outcome])
     print(endings[outcome])
+
+
+def _claim_workdir(job: jobs.Job, place: Place) -> None:
+    if job.workdir in job.configs and (there := gcloud.read(f"{job.workdir}/config.json")):
+        saved, wanted = settings.complete(json.loads(there)), job.configs[job.workdir]
+        rundir.require_same_config(saved, wanted, f"{job.workdir} holds a run")
+    noted = gcloud.read(job.claim)
+    if noted and (other := Place(**json.loads(noted))) != place:
+        resource = other.look()
+        require(
+            not resource or not other.owns(resource),
+            f"{job.workdir} belongs to the job --name={other.name} --zone={other.zone} "
+            f"--project={other.project}. End that with --stop first, or use another --workdir.",
+        )
+    gcloud.run(gcloud.upload(job.claim), json.dumps(dataclasses.asdict(place)))
 
 
 def _ours(place: Place) -> Resource | None:

@@ -12,6 +12,7 @@ from emergent_icl.errors import require
 from emergent_icl.launch.slices import Slice
 
 Command = list[str]
+_TIMEOUT_SECONDS = 600
 
 
 class GcloudError(OSError):
@@ -111,9 +112,19 @@ def read(url: str) -> str:
 def run(command: Command, text: str = "") -> str:
     program = shutil.which(command[0])
     require(program, "gcloud is not on PATH. Install the Google Cloud CLI, or use --dry_run.")
-    done = subprocess.run(
-        [str(program), *command[1:]], input=text, capture_output=True, text=True, errors="replace"
-    )
+    limit = None if "scp" in command else _TIMEOUT_SECONDS
+    failed = f"{' '.join(command[:5])} failed"
+    try:
+        done = subprocess.run(
+            [str(program), *command[1:]],
+            input=text,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            timeout=limit,
+        )
+    except subprocess.TimeoutExpired:
+        raise GcloudError(f"{failed}: no answer in {limit} seconds") from None
     if done.returncode:
-        raise GcloudError(f"{' '.join(command[:5])} failed: {done.stderr.strip()[-800:]}")
+        raise GcloudError(f"{failed}: {done.stderr.strip()[-800:]}")
     return done.stdout

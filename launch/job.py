@@ -31,6 +31,7 @@ class Job:
     arguments: Sequence[str]
     shipped: dict[str, str]
     configs: dict[str, ConfigDict]
+    shard: scheduler.Shard
 
     def digest(self) -> str:
         """Identifies the job by what it computes, so that editing code does not orphan it."""
@@ -41,6 +42,11 @@ class Job:
     def mailbox(self) -> str:
         """Where the workers leave their outcome and logs, which so outlive the slice."""
         return f"{self.workdir}/.launch/{self.digest()[:8]}"
+
+    @property
+    def claim(self) -> str:
+        """Where the place of the job that writes these runs is noted: a bucket has no lock."""
+        return f"{self.workdir}/.launch/writer-{self.shard[0]}-of-{self.shard[1]}"
 
 
 def parse(arguments: Sequence[str]) -> Job:
@@ -60,9 +66,10 @@ def parse(arguments: Sequence[str]) -> Job:
             f"--{name} has no place on a slice, whose hosts train one run together. Drop it.",
         )
     configs, swept = {workdir: call.config}, set()
+    shard = scheduler.shard_of(given.shard) if "shard" in given else (0, 1)
     if call.command == "sweep":
         plans = cli.sweep_plans(call)
-        jobs = scheduler.jobs_of(plans, scheduler.shard_of(given.shard))
+        jobs = scheduler.jobs_of(plans, shard)
         require(jobs, f"--shard={given.shard} holds no run.")
         configs = {f"{workdir}/{job.folder}": job.config for job in jobs}
         swept = {job.point.changes.get("data.path") for job in jobs}
@@ -92,7 +99,7 @@ def parse(arguments: Sequence[str]) -> Job:
             remote += [f"--{name}={one}" for one in (value if isinstance(value, list) else [value])]
     overrides = call.overrides | ({"data.path": ship(*local)} if local else {})
     remote += [f"--config.{key}={value}" for key, value in overrides.items()]
-    return Job(workdir, remote, shipped, configs)
+    return Job(workdir, remote, shipped, configs, shard)
 
 
 def check(job: Job, tpu: Slice) -> None:

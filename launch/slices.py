@@ -29,9 +29,10 @@ def named(accelerator: str) -> Slice:
     parts = re.fullmatch(r"(\w+)-([1-9][0-9]*)", accelerator)
     if parts and parts[1] in _GENERATIONS:
         runtime, per_chip = _GENERATIONS[parts[1]]
-        if int(parts[2]) % (8 if per_chip == 2 else 4) == 0 or (per_chip, parts[2]) == (1, "1"):
-            return Slice(accelerator, runtime, int(parts[2]) // per_chip)
+        size = int(parts[2])
+        if size % 8 == 0 if per_chip == 2 else size in (1, 4, 8, 16, 32, 64, 128, 256):
+            return Slice(accelerator, runtime, size // per_chip)
     raise UserError(
         f"--accelerator={accelerator} is not a slice. Use v4-N or v5p-N with N a multiple of 8, "
-        "or v5litepod-N or v6e-N with N = 1 or a multiple of 4."
+        "or v5litepod-N or v6e-N with N = 1, 4, 8, 16, ... 256."
     )

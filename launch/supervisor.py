@@ -82,6 +82,7 @@ class Supervisor:
     mailbox: str
     idle: bool = False  # The slice is requested, and no job is there to release it.
     _was_active: bool = False
+    _never_started: bool = False  # By an earlier launcher, as far as the mailbox knows.
     _said: str = ""
 
     def run(self) -> str:
@@ -99,6 +100,7 @@ class Supervisor:
             )
             tell(f"Attached to {self.place.name}.")
             self._was_active = resource.state in ("ACTIVE", *_ENDED)
+            self._never_started = self._mailed() == "requested"
         losses = 0
         while True:
             outcome = self._watch()
@@ -130,10 +132,11 @@ class Supervisor:
             try:
                 if outcome := self._look_once():
                     return outcome
-                failures = 0
+                failures, self._never_started = 0, False
             except GcloudError as error:
                 failures += 1
-                if self.idle and failures == _ATTEMPTS:
+                if failures == _ATTEMPTS and (self.idle or self._never_started):
+                    self.idle = True
                     raise
                 self._say(f"{error}\nTrying again.")  # A started job needs no supervisor.
         raise AssertionError
@@ -172,6 +175,9 @@ class Supervisor:
         if ours and ours.state == "FAILED" and not self._was_active:
             self.idle = True
             raise UserError(f"Cloud TPU refused the request: {ours.failure}")
+        if ours and ours.state == "FAILED":  # Often a lack of capacity, which passes.
+            tell(f"{self.place.name}: FAILED. {ours.failure}")
+            time.sleep(2 * LONGEST_PAUSE)
         mailed = self._mailed()
         preempted = ours and not ours.by_user and ours.state != "DELETING"
         if preempted and mailed not in ("finished", "stopped"):

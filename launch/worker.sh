@@ -23,6 +23,7 @@ install() {
 
 run() {
   trap 'interrupted=1; [ -e pid ] && kill -TERM "$(cat pid)"' TERM
+  echo started | timeout 120 gcloud storage cp - "$mailbox/outcome" 2>upload.log
   echo "Installing Python $python_version and libraries."
   install
   local status=$?
@@ -45,7 +46,7 @@ run() {
   fi
   echo "The job has $outcome, with exit status $status."
   echo "$outcome" >outcome.partial
-  timeout 120 gcloud storage cp log "$mailbox/$(hostname).log" 2>upload.log
+  timeout 120 gcloud storage cp log "$mailbox/$(hostname).log" 2>>upload.log
   timeout 120 gcloud storage cp outcome.partial "$mailbox/outcome" 2>>upload.log
   mv outcome.partial outcome
 

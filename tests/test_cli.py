@@ -31,6 +31,14 @@ from tests import helpers
         ("--config.model.core=lstm --config.model.attention_only", "has no attention"),
         ("--config.data.exact_repeats --config.data.exemplars=1", "does nothing"),
         ("--config.data.source=symbols", "Set data.augment=false"),
+        (
+            "--config.optimizer.weight_decay=1 --config.optimizer.decay_modules=head",
+            "nothing would",
+        ),
+        (
+            "--config.data.zipf_exponent=1 --config.data.p_bursty=1 --config.data.bursty_pool=rare",
+            "no training sequence draws from the zipf pool",
+        ),
         ("--coordinator=127.0.0.1:1", "Give all of"),
     ],
 )
@@ -42,7 +50,7 @@ def test_an_impossible_setting_is_refused_before_training(tmp_path, capsys, flag
 
 
 def test_more_classes_than_the_source_has(tmp_path, capsys):
-    np.save(tmp_path / "a.npy", np.zeros((6, 5, 4, 4)))
+    np.save(tmp_path / "a.npy", np.random.default_rng(0).random((6, 5, 6, 6)))
     flags = helpers.flags({"data.source": "array", "data.path": tmp_path / "a.npy"})
     assert helpers.call("train", *flags, f"--workdir={tmp_path}/run") == 2
     assert "data.num_classes=32 is too many" in (errors := capsys.readouterr().err)

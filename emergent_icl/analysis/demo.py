@@ -6,7 +6,7 @@ from emergent_icl.analysis import figures, plots, results
 from emergent_icl.training import scheduler, sweeps
 from emergent_icl.training.rundir import Row
 
-# Two shaky copies of each glyph: few enough to memorise, and the query is never in its context.
+# Five shaky copies of each glyph: few enough to memorise, and the query is never in its context.
 SWEEP = sweeps.Sweep(
     [
         sweeps.Point("with bursts", {"data.p_bursty": 0.9}),
@@ -18,9 +18,9 @@ SWEEP = sweeps.Sweep(
         "evaluators": ("icl", "iwl"),
         "data.source": "glyphs",
         "data.num_classes": 3_200,
-        "data.exemplars": 4,
+        "data.exemplars": 5,
     },
-    title="One model, trained on the same glyphs in two orders",
+    title="The same model and glyphs, trained with and without bursts",
 )
 
 

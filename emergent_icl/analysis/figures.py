@@ -52,10 +52,10 @@ def caption(study: Study) -> str:
     elif any(point.group for point in study.sweep.points):
         marks = "Each line is one run of the search."
     elif len(study.results) > len(study.sweep.points):
-        marks = "Lines are means over seeds; bands span the seeds."
+        marks = "Lines are means over the seeds that reached each step; bands span them."
     else:
         marks = "Each line is one run."
-    return f"{marks} The dashed line is chance."
+    return f"{marks} The dashed line is chance, for a uniform guess."
 
 
 def _curves(ax: Axes, study: Study, name: str, groups: Sequence[str]) -> None:

@@ -21,8 +21,8 @@ def build(
     context_labels: Sequence[Hashable],
     query: Any,
 ) -> Samples:
-    """Numbers the names 0, 1, ... as they first appear, and repeats a short context to fill it."""
-    given = [name.item() if isinstance(name, np.generic) else name for name in context_labels]
+    """Numbers the names 0, 1, ... as they first appear, and repeats examples to fill a context."""
+    given = [name.tolist() if hasattr(name, "tolist") else name for name in context_labels]
     names, length = list(dict.fromkeys(given)), network.config.data.context_length
     require(
         len(context) == len(given),
@@ -37,7 +37,11 @@ def build(
         f"The model was trained on contexts of {length}; give at most that many, not {len(given)}.",
     )
     items = [_item(network, item) for item in (*context, query)]
-    order = np.append(np.arange(length) % len(given), len(given))
+    order = list(range(len(given)))
+    while len(order) < length:  # The model favours a frequent label, so the rarest is repeated.
+        shown = [given[index] for index in order]
+        order.append(min(order, key=lambda i: (shown.count(given[i]), order.count(i))))
+    order.append(len(given))
     labels = np.array([[*map(names.index, given), -1]], np.int32)[:, order]
     return Samples(np.stack(items)[None, order], labels, labels, "your sequence", names)
 

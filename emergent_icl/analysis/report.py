@@ -22,7 +22,9 @@ def write(workdir: files.PathLike, corpus: files.PathLike = "") -> str:
     folder = files.as_path(workdir) / "report"
 
     def save(name: str, figure: plots.Figure | None) -> str:
-        if figure is None:
+        if figure is None:  # An earlier report's would now show other runs.
+            for suffix in ("png", "pdf"):
+                (folder / f"{name}.{suffix}").unlink(missing_ok=True)
             return ""
         png = plots.render(figure, "png", dpi=200)
         files.write(folder / f"{name}.png", png)
@@ -42,7 +44,9 @@ def write(workdir: files.PathLike, corpus: files.PathLike = "") -> str:
     checks = pd.DataFrame(row for section in sections for row in _check_rows(section))
     tables = {"runs": table, "curves": results.curves(studies), "verdicts": checks}
     for name, frame in tables.items():
-        if not frame.empty:
+        if frame.empty:
+            (folder / f"{name}.csv").unlink(missing_ok=True)
+        else:
             files.write(folder / f"{name}.csv", frame.map(_as_text).to_csv(index=False))
     template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
@@ -51,7 +55,7 @@ def write(workdir: files.PathLike, corpus: files.PathLike = "") -> str:
         title=folder.parent.name,
         sections=sections,
         rule=verdicts.RULE,
-        corpus=save("corpus.words", text),
+        corpus=text and save("corpus.words", text),
     )
     files.write(folder / "index.html", page)
     return "\n".join([*map(_lines, sections), str(folder / "index.html")])
@@ -76,7 +80,7 @@ def _describe(study: Study, table: pd.DataFrame) -> dict[str, Any]:
         "comparisons": compared,
         "states": ", ".join(f"{count} {state}" for state, count in sorted(states.items())),
         "caption": figures.caption(study),
-        "one_exemplar": any(config["data.exemplars"] == 1 for config in configs),
+        "copied": {r.point.label: r.copied_queries for r in study.results if r.copied_queries},
         "settings": shared,
         "runs": (table[shown] if shown.any() else table).to_dict("records"),
     }

@@ -9,6 +9,7 @@ from ml_collections import ConfigDict
 
 from emergent_icl import config as settings
 from emergent_icl import files
+from emergent_icl.data import kinds
 from emergent_icl.errors import UserError
 from emergent_icl.training import rundir
 from emergent_icl.training.rundir import Row, RunDir
@@ -25,6 +26,7 @@ class Result:
     state: str
     rows: Sequence[Row]
     num_labels: int = 0
+    copied_queries: float = 0.0
 
     @property
     def evaluators(self) -> list[str]:
@@ -37,9 +39,11 @@ class Result:
         return pd.Series({row["step"]: row[key] for row in self.rows if key in row}, dtype=float)
 
     def chance(self, evaluator: str) -> float:
+        """What a uniform guess scores, among the labels that the evaluator allows."""
         if f"{evaluator}/open_accuracy" in self.rows[0]:
             return 1 / self.config.data.ways
-        right = self.config.data.labels_per_class if evaluator.startswith("iwl") else 1
+        lenient = tuple(name for name, kind in kinds.KINDS.items() if kind.any_own_label)
+        right = self.config.data.labels_per_class if evaluator.startswith(lenient) else 1
         return right / self.num_labels
 
     def window_mean(self, evaluator: str) -> float:
@@ -142,4 +146,5 @@ def _result(root: files.Path, point: Point, folder: str, config: ConfigDict) -> 
     state = "finished" if rows and rows[-1]["step"] == config.steps else "started"
     if record.get("diverged_by_step", math.inf) <= config.steps:
         state = "diverged"
-    return Result(point, folder, config, state, rows, record["data"]["num_labels"])
+    data = record["data"]
+    return Result(point, folder, config, state, rows, data["num_labels"], data["copied_queries"])

@@ -19,7 +19,7 @@ from emergent_icl.data import sampling
 from emergent_icl.data.dataset import Dataset, Statistics
 from emergent_icl.data.presentation import Presenter, Store
 from emergent_icl.data.sequences import Batch
-from emergent_icl.errors import require
+from emergent_icl.errors import require, tell
 from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import Network, Weights
 from emergent_icl.training import checkpoints
@@ -121,7 +121,8 @@ class Run:
         """
         dataset, seed = self._dataset(path, data), self.config.seed
         count = self.config.eval_sequences if sequences is None else sequences
-        require(count >= 1, f"sequences={count} must be 1 or more.")
+        whole = isinstance(count, int | np.integer)
+        require(whole and count >= 1, f"sequences={count!r} must be an integer, 1 or more.")
         if evaluators is None:
             sets = sampling.evaluation_sets(dataset.task, seed, self.config.evaluators, count)
         else:
@@ -191,7 +192,7 @@ class Run:
         folder = self._directory.checkpoints
         require(
             step is None or step in self.steps,
-            f"{self._directory.path} has no checkpoint at step {step}. It has: "
+            f"{self._directory.path} has no checkpoint at step {step!r}. It has: "
             f"{', '.join(map(str, self.steps))}.",
         )
         saved = (
@@ -202,17 +203,16 @@ class Run:
         self._weights: Weights = saved.fill(self._template)["weights"]
 
     def _dataset(self, path: Any, changes: dict[str, Any]) -> Dataset:
-        if path:
-            self._data["path"] = str(files.as_path(path))
-            self._datasets.clear()
-        original = settings.changed(self.config, {"data.path": self._data["path"]})
-        if "" not in self._datasets:
+        path = str(files.as_path(path)) if path else self._data["path"]
+        original = settings.changed(self.config, {"data.path": path})
+        if path not in self._datasets:
             validation.validate_data(original.data)
             dataset = Dataset.load(original.data)
             self._directory.require_same_data(dataset.fingerprint(), original.data)
-            self._datasets[""] = dataset
+            self._datasets[path] = dataset
+        self._data["path"] = path
         if not changes:
-            return self._datasets[""]
+            return self._datasets[path]
         for key in changes:
             require(key in TEST_SETTINGS, f"Cannot change {key}; choose from {TEST_SETTINGS}.")
         data = original.data
@@ -226,10 +226,11 @@ class Run:
             length == data.context_length or self.config.model.positions != "learned",
             f"The model's learned positions fit only context_length={data.context_length}.",
         )
-        if {"ways", "context_length"} & set(changes) and "shots" not in changes:
-            changes = {**changes, "shots": max(1, length // max(1, changes.get("ways", data.ways)))}
         config = settings.changed(original, {f"data.{key}": new for key, new in changes.items()})
         validation.validate_ranges(config)
+        if "shots" not in changes and 0 < length // config.data.ways < data.shots:
+            config.data.shots = length // config.data.ways
+            tell(f"Using shots={config.data.shots}, the most that fit in the context.")
         return Dataset.load(config.data)
 
     def _samples(self, arguments: tuple[Any, ...]) -> Samples:
@@ -262,6 +263,7 @@ class Run:
         for head in heads:
             require(
                 np.shape(head) == (2,)
+                and np.asarray(head).dtype.kind in "iu"
                 and 0 <= head[0] < model.layers
                 and 0 <= head[1] < model.heads,
                 f"ablate takes (layer, head) pairs up to ({model.layers - 1}, {model.heads - 1}), "

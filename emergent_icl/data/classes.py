@@ -111,13 +111,15 @@ def split(bank: Bank, data: ConfigDict) -> Classes:
     if not bank.generated:
         place = np.random.default_rng(data.split_seed).permutation(place)
     ranked = np.argsort(place[character], kind="stable")
-    holdout = ranked[: data.holdout_classes]
+    # Separate exemplars would fill the holdout set with a character or two, so take one of each.
+    holdout = ranked[(start == bank.starts[character])[ranked]][: data.holdout_classes]
     free = ranked[~np.isin(character[ranked], character[holdout])]
     hint = "" if data.augment or bank.form != "images" else " data.augment=true gives 8x as many."
     require(
         data.num_classes <= len(free),
         f"data.num_classes={data.num_classes} is too many: data.source={data.source} has "
-        f"{len(ranked):,} classes, which leaves at most {len(free):,} beside "
+        f"{len(ranked):,} classes{' when augmented' * data.augment}, which leaves at most "
+        f"{len(free):,} beside "
         f"data.holdout_classes={data.holdout_classes}.{hint}",
     )
     training = free[: data.num_classes]

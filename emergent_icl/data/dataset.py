@@ -9,7 +9,7 @@ from ml_collections import ConfigDict
 
 from emergent_icl.data import classes, sources
 from emergent_icl.data.bank import Bank
-from emergent_icl.data.sequences import Task
+from emergent_icl.data.sequences import Batch, Task
 from emergent_icl.errors import choose, require
 
 
@@ -45,7 +45,8 @@ class Dataset:
         table = classes.split(bank, data)
         require(
             not data.exact_repeats or table.size.max() > 1,
-            "data.exact_repeats does nothing when each class has one exemplar. Turn it off.",
+            "data.exact_repeats repeats an exemplar, and does nothing when each class has only "
+            "one. Turn it off; data.noise and data.epsilon are always fresh.",
         )
         return cls(bank, Task(table, data))
 
@@ -76,13 +77,21 @@ class Dataset:
         white = 255 if self.bank.form == "images" else 1
         return Statistics((mean / white).astype(np.float32), np.array(std / white or 1, "f4"))
 
+    def copied_queries(self, batch: Batch) -> float:
+        """The share of sequences whose query is an exemplar that their context also shows."""
+        same = [array[:, :-1] == array[:, -1:] for array in (batch.classes, batch.exemplars)]
+        return 0.0 if self.bank.spread else float(np.all(same, axis=0).any(1).mean())
+
     def describe(self) -> str:
-        data, sizes = self.task.data, self.task.classes.size[self.task.classes.training]
+        table = self.task.classes
+        sizes = table.size[table.training]
         exemplars = "-".join(map(str, sorted({sizes.min(), sizes.max()})))
-        return (
-            f"{data.source}: {data.num_classes:,} training and {data.holdout_classes:,} holdout "
-            f"classes, {exemplars} exemplar(s) each"
+        training, holdout = (
+            f"{len(side):,} {name} classes of {len(set(table.character[side])):,} characters"
+            for name, side in (("training", table.training), ("holdout", table.holdout))
         )
+        items = f"{exemplars} exemplar(s) of shape {list(self.bank.items.shape[1:])}"
+        return f"{self.task.data.source}: {training} and {holdout}, each with {items}"
 
 
 def transformed(images: np.ndarray, transform: int) -> np.ndarray:

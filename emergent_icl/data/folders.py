@@ -6,6 +6,7 @@ import hashlib
 import io
 import mimetypes
 import posixpath
+import re
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator, Sequence
@@ -20,6 +21,9 @@ from emergent_icl.errors import UserError, require
 # Pictures that `mimetypes` may not know as such. An unreadable one is an error, not clutter.
 _PICTURE_SUFFIXES = (".webp", ".avif", ".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw")
 _PICTURE_TYPES = mimetypes.MimeTypes()
+_SPLIT = re.compile(
+    r"/((train|test|eval|val|dev)(ing|id|idation|uation)?(\.zip)?/)+", re.IGNORECASE
+)
 
 Entry = tuple[str, Callable[[], bytes]]  # A file's name, and how to read it.
 
@@ -38,12 +42,25 @@ def read(roots: Sequence[files.Path], size: int) -> Bank:
             not loose,
             f"data.path needs one sub-folder per class, but {', '.join(loose[:3])} is in none.",
         )
+        _refuse_split_classes({posixpath.dirname(name) for name, _ in entries})
         pictures.require_room(len(entries), size, 1)
         digest = hashlib.sha256()
         for entry in entries:
             digest.update(ascii(entry[0]).encode() + hashlib.sha256(_content(entry)).digest())
         encoded = ((posixpath.dirname(entry[0]), entry[0], _content(entry)) for entry in entries)
         return pictures.bank_of(lambda: (len(entries), encoded), digest.hexdigest(), size)
+
+
+def _refuse_split_classes(folders: set[str]) -> None:
+    """train/owl and val/owl would be two classes, and one could be held out from the other."""
+    seen: dict[str, str] = {}
+    for folder in sorted(folders):
+        twin = seen.setdefault(_SPLIT.sub("/", folder), folder)
+        require(
+            twin == folder,
+            f"{twin} and {folder} look like one class in two splits. Point data.path to one "
+            "split, or merge them: the run holds out whole classes itself.",
+        )
 
 
 def _walk(path: files.Path, name: str, archives: contextlib.ExitStack) -> Iterator[Entry]:

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Iterable
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from emergent_icl.data import kinds
 from emergent_icl.data.classes import SmallPoolError
@@ -15,9 +16,8 @@ BLOCK_STEPS = 128
 _TRAINING, _EVALUATION = 0, 1  # Keep the two streams of one seed apart.
 
 
-def mixture(task: Task) -> list[tuple[str, str, float]]:
+def mixture(data: ConfigDict) -> list[tuple[str, str, float]]:
     """Returns (kind, pool, share) for training. `p_bursty` divides what `data.mix` leaves."""
-    data = task.data
     rest = max(0.0, 1 - sum(share for _, _, share in data.mix))
     parts = [
         ("bursty", data.bursty_pool, rest * data.p_bursty),
@@ -28,7 +28,7 @@ def mixture(task: Task) -> list[tuple[str, str, float]]:
 
 
 def training_sequences(rng: np.random.Generator, task: Task, count: int) -> Sequences:
-    parts = mixture(task)
+    parts = mixture(task.data)
     choice = rng.choice(len(parts), size=count, p=[share for _, _, share in parts])
     arrays = np.empty((3, count, task.length), np.int32)
     for index, (kind, pool, _) in enumerate(parts):

@@ -1,5 +1,6 @@
 """Sources: functions from the `data` settings to a bank."""
 
+import hashlib
 import math
 import zipfile
 from collections.abc import Callable
@@ -47,6 +48,18 @@ def array(data: ConfigDict) -> Bank:
         f"data.path={data.path} holds {values.dtype} {list(values.shape)}. It needs numbers, as "
         "[classes, exemplars, features] or [classes, exemplars, height, width(, channels)].",
     )
+    grey = values.ndim == 3 and values.dtype == np.uint8 and values.shape[1] == values.shape[2]
+    require(
+        not grey and not (values.ndim == 4 and values.shape[3] <= 4),
+        f"data.path={data.path} holds {list(values.shape)}, which looks like a flat list of "
+        "images. Group them as [classes, exemplars, height, width(, channels)].",
+    )
+    contents = {hashlib.sha256(row.tobytes()).digest() for row in values}
+    require(
+        len(contents) == len(values),
+        f"data.path={data.path} repeats a class, so one copy could be trained on and the other "
+        "held out. Remove the repeats.",
+    )
     if values.ndim == 3:
         return Bank.of(values)
     classes, exemplars = values.shape[:2]
@@ -92,8 +105,9 @@ SOURCES: dict[str, Callable[[ConfigDict], Bank]] = {
 
 def characters_needed(data: ConfigDict, exemplars: int = 1) -> int:
     """How many characters a generated source must make to fill both sides of the split."""
-    each = (8 if data.augment else 1) * (exemplars if data.separate_exemplars else 1)
-    return math.ceil(data.holdout_classes / each) + math.ceil(data.num_classes / each)
+    transforms = 8 if data.augment else 1
+    each = transforms * (exemplars if data.separate_exemplars else 1)
+    return math.ceil(data.holdout_classes / transforms) + math.ceil(data.num_classes / each)
 
 
 def _existing(data: ConfigDict) -> files.Path:

@@ -32,10 +32,9 @@ def read(name: str, split: str, data_dir: str, size: int, offline_advice: str = 
     return pictures.bank_of(records, digest.hexdigest(), size)
 
 
-def _prepared_files(folder: files.Path) -> Iterator[files.Path]:
-    for path in sorted(folder.iterdir()) if folder.is_dir() else ():
-        if not path.name.startswith("incomplete"):
-            yield from _prepared_files(path) if path.is_dir() else [path]
+def _prepared_files(folder: files.Path) -> list[files.Path]:
+    found = files.walk(folder) if folder.is_dir() else ()
+    return [path for path in found if not path.parent.name.startswith("incomplete")]
 
 
 def _prepare(name: str, root: files.Path, offline_advice: str) -> Any:

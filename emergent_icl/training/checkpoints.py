@@ -79,6 +79,16 @@ def save(folder: files.Path, checkpoint: Checkpoint) -> None:
 def load(folder: files.Path, step: int) -> Checkpoint:
     path = folder / str(step)
     try:
+        return _read(path, step)
+    except DamagedError:
+        # Orbax fails alike on damage and on a lost connection. Reading the files tells them apart.
+        for file in files.walk(path):
+            file.read_bytes()
+        return _read(path, step)
+
+
+def _read(path: files.Path, step: int) -> Checkpoint:
+    try:
         with _checkpointer() as checkpointer:
             arrays = checkpointer.restore(path)
             metadata: Any = checkpointer.metadata(path).custom_metadata

@@ -112,16 +112,17 @@ def on_lead(function: Callable[[], T]) -> T:
     if jax.process_count() == 1:
         return function()
     reply: dict[str, Any] = {}
+    failure = None
     if is_lead():
         try:
             reply["result"] = function()
-        except (UserError, OSError) as error:
-            reply["error"] = str(error)
+        except Exception as error:  # Whatever it is, the other hosts must not be left waiting.
+            reply, failure = {"error": str(error), "mistake": isinstance(error, UserError)}, error
     message = np.frombuffer(json.dumps(reply).encode(), np.uint8)
     # A power of two, since each new length compiles a new broadcast.
     (size,) = largest(max(4096, 1 << len(message).bit_length()))
     padded = np.pad(message, (0, size - len(message)), constant_values=ord(" "))
     reply = json.loads(np.asarray(from_lead(padded), np.uint8).tobytes())
     if "error" in reply:
-        raise UserError(reply["error"])
+        raise failure or (UserError if reply["mistake"] else OSError)(reply["error"])
     return reply["result"]

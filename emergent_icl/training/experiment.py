@@ -51,6 +51,11 @@ class Plan:
         sets = sampling.evaluation_sets(task, config.seed, config.evaluators, config.eval_sequences)
         return cls(dataset, Trainer(network, presenter), Evaluation(network, presenter, task, sets))
 
+    @property
+    def copied_queries(self) -> float:
+        sets = self.evaluation.sets
+        return self.dataset.copied_queries(sets["icl"]) if "icl" in sets else 0.0
+
 
 class Experiment:
     """Trains one config in one work directory, resuming from whatever is there.
@@ -140,9 +145,9 @@ class Experiment:
                     self._record(self.evaluate(stop_if_asked), bar)
                 if self._is_due(config.checkpoint_every):
                     self._save()
+                stop_if_asked()
                 if self._step == config.steps:
                     return
-                stop_if_asked()
                 bar.update(next(calls))
 
     def _calls(self, blocks: Blocks) -> Generator[int, None, None]:
@@ -230,11 +235,7 @@ class Experiment:
                 self.directory.require_same_data(fingerprint, config.data)
             saved = checkpoints.load_latest(self.directory.checkpoints)
             step, rows = (saved.step, saved.metrics) if saved else (0, [])
-            require(
-                step <= config.steps,
-                f"steps={config.steps}, but {self.directory.path} has reached step {step}. Raise "
-                "steps to extend it, or use another --workdir.",
-            )
+            self.directory.require_not_past(config.steps, step)
             state = saved.fill(state) if saved else trainer.initial_state(config.seed, statistics)
             self._begin(fingerprint, step, rows)
             return step, rows, fingerprint
@@ -246,6 +247,11 @@ class Experiment:
         if self._progress:
             count = sum(leaf.size for leaf in jax.tree.leaves(shapes.weights.params))
             tell(f"{dataset.describe()}; {count:,} parameters; {_machine()['devices']}.")
+            if copied := self.plan.copied_queries:
+                tell(
+                    f"In {copied:.0%} of icl sequences the query is an exemplar from its context, "
+                    f"since its class has no more than data.shots={config.data.shots}."
+                )
             if self._step:
                 tell(f"Resuming {self.directory.path} at step {self._step}.")
 
@@ -258,6 +264,7 @@ class Experiment:
             "num_labels": network.num_labels,
             "num_symbols": network.num_symbols,
             "training_labels": self.plan.dataset.task.classes.training_labels,
+            "copied_queries": self.plan.copied_queries,
             "path": str(files.as_path(self.config.data.path)) if self.config.data.path else "",
         }
         self.directory.begin(self.config, data, _machine())

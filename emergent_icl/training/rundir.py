@@ -98,6 +98,13 @@ class RunDir:
         else:
             require_empty(self.path)
 
+    def require_not_past(self, steps: int, reached: int) -> None:
+        require(
+            reached <= steps,
+            f"steps={steps}, but {self.path} has reached step {reached}. Raise steps to extend "
+            "it, or use another --workdir.",
+        )
+
     @contextlib.contextmanager
     def lock(self) -> Iterator[None]:
         """Holds the directory. The operating system lets go however the process ends."""

@@ -12,7 +12,7 @@ from typing import Any
 import jax
 
 from emergent_icl import config as settings
-from emergent_icl import files, validation
+from emergent_icl import files
 from emergent_icl.errors import DivergedError, Stopped, UserError, require, tell
 from emergent_icl.training import devices, experiment, rundir, signals
 from emergent_icl.training.rundir import RunDir
@@ -47,8 +47,9 @@ def check(plans: Sequence[Plan], root: files.Path) -> None:
     if not (root / "sweeps").is_dir():
         rundir.require_empty(root)
     for job in jobs_of(plans):
-        validation.validate(job.config)
-        RunDir(root / job.folder).require_compatible(job.config)
+        directory = RunDir(root / job.folder)
+        directory.require_compatible(job.config)
+        directory.require_not_past(job.config.steps, max(directory.saved_steps(), default=0))
     for plan in plans:
         path = root / "sweeps" / f"{plan.name}.json"
         before = files.read_json(path)["points"] if path.exists() else []
@@ -131,8 +132,8 @@ def _in_workers(root: files.Path, jobs: list[Job], count: int, python_files: Seq
             worker.terminate()  # A run in progress saves first.
         for worker in workers:
             worker.join()
-    if request.signal_number:
-        raise Stopped("Stopped. The same command resumes.", request.signal_number)
+        if request.signal_number:
+            raise Stopped("Stopped. The same command resumes.", request.signal_number)
     if any(worker.exitcode for worker in workers):
         raise OSError("Some runs failed, as shown above. The same command tries them again.")
 

@@ -14,9 +14,12 @@ class StopRequest:
 
 @contextlib.contextmanager
 def deferred() -> Iterator[StopRequest]:
+    """A request that nobody honoured acts on leaving. A second Ctrl-C acts at once."""
     request = StopRequest()
 
     def note(number: int, _: object) -> None:
+        if number == request.signal_number == signal.SIGINT:
+            raise KeyboardInterrupt
         request.signal_number = number
 
     # Only the main thread may set handlers.
@@ -28,3 +31,5 @@ def deferred() -> Iterator[StopRequest]:
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
+    if request.signal_number:
+        signal.raise_signal(request.signal_number)

@@ -12,7 +12,8 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from emergent_icl import config as settings
-from emergent_icl.errors import choose, require
+from emergent_icl import validation
+from emergent_icl.errors import UserError, choose, require, tell
 
 Changes = Mapping[str, Any]
 
@@ -139,12 +140,18 @@ def plan(
     jobs = []
     for point in sweep.points:
         full = settings.changed(config, {**base, **point.changes})
+        try:
+            validation.validate(full)
+        except UserError as error:
+            raise UserError(f"Sweep {name}, point {point.label}: {error}") from None
         # The folder ignores the user's `steps`, so that raising it extends the same runs.
         identity = {key: new for key, (_, new) in settings.differences(config, full).items()}
         identity["steps"] = {**sweep.base, **point.changes}.get("steps", recipe.steps)
         for seed in range(config.seed, config.seed + seeds):
             folder = f"runs/{_folder(identity)}/seed{seed}"
             jobs.append(Job(point, folder, settings.changed(full, {"seed": seed})))
+    if unmeasured := {check.evaluator for check in sweep.checks} - set(jobs[0].config.evaluators):
+        tell(f"Sweep {name} gets no verdict without evaluators {', '.join(sorted(unmeasured))}.")
     return Plan(name, sweep, jobs)
 
 

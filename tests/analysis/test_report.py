@@ -28,7 +28,7 @@ def invent(root, curves, sweep=SWEEP):
         if curve is None:
             continue
         run = RunDir.at(root / job.folder)
-        run.begin(job.config, {"num_labels": 56}, {})
+        run.begin(job.config, {"num_labels": 56, "copied_queries": 0}, {})
         if curve == "diverged":
             run.mark_diverged(1)
             continue

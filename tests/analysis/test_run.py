@@ -64,6 +64,20 @@ def test_predict_reads_paths_images_and_arrays_alike(run, tmp_path):
     assert run.predict(CONTEXT, NAMES, CONTEXT[3]) != expected
 
 
+@pytest.mark.parametrize("names", ["aaabbb", "aab", "abcd", "ab"])
+def test_a_short_context_is_filled_evenly_and_keeps_its_order(run, names):
+    labels = run.prompt([QUERY] * len(names), names, QUERY).labels[0, :-1]
+    assert len(set(np.bincount(labels))) == 1
+    assert "".join("abcd"[label] for label in labels).startswith(names)
+
+
+def test_shots_change_only_if_they_must(run):
+    def distinct_images(**changes):
+        return len({item.tobytes() for item in run.sample("icl", 1, **changes).items[0, :-1]})
+
+    assert [distinct_images(context_length=16), distinct_images(ways=3)] == [8, 6]
+
+
 def test_attention_is_causal_and_activations_have_their_names(run):
     shown = run.sample("icl", 3)
     attention, found = run.attention(shown), run.activations(shown)

@@ -5,6 +5,7 @@ import pytest
 from emergent_icl.analysis import samples
 from emergent_icl.data import sampling
 from emergent_icl.data.dataset import Dataset
+from emergent_icl.training.experiment import Plan
 from tests.helpers import tiny
 
 
@@ -58,3 +59,8 @@ def test_gaussian_items_follow_reddys_formula():
 def test_symbols_are_tokens_of_their_own_class():
     _, batch, items = shown({"data.source": "symbols", "data.augment": False})
     jax.tree.map(np.testing.assert_array_equal, divmod(items, 5), batch[:2])
+
+
+@pytest.mark.parametrize(("exemplars", "share"), [(1, 1), (4, 1), (5, 0)])
+def test_the_share_of_queries_that_their_context_shows(exemplars, share):
+    assert Plan.of(tiny({"data.exemplars": exemplars})).copied_queries == share

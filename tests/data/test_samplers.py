@@ -194,6 +194,7 @@ def test_relabelling_touches_its_share_of_sequences():
 
 def test_separate_exemplars_makes_each_drawing_a_class_and_holds_out_whole_characters():
     table = task(drawings=4, separate_exemplars=True, num_classes=200).classes
+    assert len(set(table.character[table.holdout])) == 10
     assert (table.size == 1).all() and len(set(table.start[table.training])) == 200
     assert not set(table.start[table.training] // 4) & set(table.start[table.holdout] // 4)
 

@@ -77,6 +77,15 @@ def test_an_unreadable_image_is_named(clean, name):
         read("folder", clean)
 
 
+def test_one_class_in_two_splits_is_refused_but_namesakes_are_not(clean):
+    shutil.move(clean / "a", clean / "Train/owl")
+    shutil.move(clean / "b", clean / "greek/owl")
+    assert len(read("folder", clean).sizes) == 3
+    shutil.move(clean / "greek", clean / "val")
+    with pytest.raises(UserError, match="one class in two splits"):
+        read("folder", clean)
+
+
 def test_a_copied_class_is_refused(clean):
     shutil.copytree(clean / "a", clean / "a copy")
     with pytest.raises(UserError, match="hold the same pictures"):
@@ -117,8 +126,11 @@ def test_arrays_of_images_and_of_vectors(tmp_path):
     [
         (np.array([[[{}]]], object), "Pickled objects are never loaded"),
         (np.zeros((3, 4)), r"\[classes, exemplars, features\]"),
-        (np.full((3, 2, 4), np.nan), "NaN"),
-        (np.full((3, 2, 4, 4), -1.0), r"floats in \[0, 1\]"),
+        (np.full((1, 2, 4), np.nan), "NaN"),
+        (np.full((1, 2, 6, 6), -1.0), r"floats in \[0, 1\]"),
+        (np.zeros((1, 28, 28), np.uint8), "flat list of images"),
+        (np.zeros((1, 32, 32, 3)), "flat list of images"),
+        (np.zeros((2, 3, 4)), "repeats a class"),
     ],
 )
 def test_bad_arrays_are_refused(tmp_path, array, message):

@@ -55,7 +55,7 @@ def queued_resources(verb, flags):
             assert not states, "ALREADY_EXISTS"
             queue = ["ACCEPTED", "FAILED"] if (ROOT / "no_quota").exists() else QUEUE
             found.update(states=queue, node=flags["node-id"], initiator="SERVICE")
-        elif not states:
+        elif not states or flags["zone"] == "elsewhere":
             sys.exit("ERROR: NOT_FOUND: Resource was not found")
         elif verb == "describe":
             state = {"state": states[0], "stateInitiator": found["initiator"]}

@@ -145,6 +145,8 @@ def test_the_same_command_attaches_again(cloud, capsys):
         assert text in capsys.readouterr().out
     assert launch(job=[*TRAIN, "--config.seed=1"]) == 2
     assert "running another job" in capsys.readouterr().err
+    assert launch("--zone=elsewhere") == 2
+    assert "belongs to the job --name=job --zone=z" in capsys.readouterr().err
     looks = cloud.count("ssh")
     assert cloud.during(lambda: cloud.count("ssh") > looks, lambda: cloud.end_job(0)) == 0
     assert (cloud.count("create"), len(cloud.lines("starts")), cloud.states()) == (1, 2, [])
@@ -197,6 +199,18 @@ def test_a_slice_that_never_gets_its_job_is_released(cloud, capsys, fault, messa
     assert launch() != 0
     assert message in capsys.readouterr().err
     assert (cloud.count("create"), cloud.states()) == (1, [])
+
+
+def test_an_idle_slice_that_cannot_be_reached_is_released_on_attaching(cloud):
+    from emergent_icl.launch import job
+
+    parsed = job.parse(TRAIN)
+    mailbox = cloud.root / parsed.mailbox.replace("gs:/", "bucket")
+    mailbox.mkdir(parents=True)
+    (mailbox / "outcome").write_text("requested")
+    (cloud.root / "no_ssh").touch()
+    cloud.set(states=["ACTIVE"], node=f"job-eicl-{parsed.digest()[:8]}", initiator="SERVICE")
+    assert launch() == 1 and cloud.states() == []
 
 
 def test_ctrl_c_in_the_queue_cancels_the_request(cloud, monkeypatch):

@@ -12,7 +12,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import emergent_icl
 from emergent_icl.data import sampling
 from emergent_icl.errors import DivergedError, Stopped, UserError
-from emergent_icl.training import evaluation
+from emergent_icl.training import checkpoints, evaluation
 from emergent_icl.training.rundir import RunDir
 from tests import helpers
 from tests.helpers import tiny, train
@@ -109,7 +109,11 @@ def test_other_data_at_the_same_path_is_refused_and_moved_data_is_not(tmp_path):
         train(tiny(changes), tmp_path / "run")
     with pytest.raises(UserError, match="is not what .* was trained on"):
         emergent_icl.load(tmp_path / "run").evaluate()
-    moved = emergent_icl.load(tmp_path / "run").evaluate(path=tmp_path / "b.npy")
+    run = emergent_icl.load(tmp_path / "run")
+    run.sample(path=tmp_path / "b.npy")
+    with pytest.raises(UserError, match="does not exist"):
+        run.sample(path=tmp_path / "typo.npy")
+    moved = run.evaluate()
     assert moved == helpers.metrics(tmp_path / "run")[-1]
 
 
@@ -138,6 +142,23 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(tiny_run, copy, capsys, dam
     train(tiny(), copy)
     assert "6 is damaged" in capsys.readouterr().err
     helpers.assert_same_run(copy, tiny_run)
+
+
+def test_a_read_that_fails_once_is_not_damage(tiny_run, monkeypatch):
+    restore = checkpoints.ocp.Checkpointer.restore
+
+    def flaky(*_):
+        monkeypatch.setattr(checkpoints.ocp.Checkpointer, "restore", restore)
+        raise ConnectionError
+
+    monkeypatch.setattr(checkpoints.ocp.Checkpointer, "restore", flaky)
+    assert emergent_icl.load(tiny_run).step == 6
+
+
+def test_a_signal_during_the_last_save_is_not_lost(copy, monkeypatch):
+    monkeypatch.setattr(checkpoints, "prune", lambda *_: os.kill(os.getpid(), signal.SIGINT))
+    with pytest.raises(Stopped, match="saved at step 8"):
+        train(tiny({"steps": 8}), copy)
 
 
 def test_a_torn_metrics_file_is_rebuilt(tiny_run, copy):

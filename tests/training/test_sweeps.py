@@ -77,7 +77,11 @@ def test_a_grid_lists_runs_resumes_and_refuses_other_settings(tiny_run, tmp_path
     assert states() == ["finished", "finished"]
     assert (first / "metrics.jsonl").stat().st_mtime_ns == written
     assert states("--list", "--config.steps=8") == ["started", "started"]
-    states("--config.model.width=16", status=2)
+    manifest = (tmp_path / "s/sweeps/p_bursty.json").read_bytes()
+    for refused in ("--config.model.width=16", "--config.steps=3", "--sweep=zipf"):
+        states(refused, status=2)
+    states("--list", "--grid=model.core=gru,foo", status=2)
+    assert (tmp_path / "s/sweeps/p_bursty.json").read_bytes() == manifest
 
 
 def test_parallel_workers_run_a_users_sweep_past_a_run_that_diverges(tmp_path):
