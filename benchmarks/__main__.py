@@ -16,6 +16,7 @@ from benchmarks import commands, timing, workloads
 from emergent_icl.data.sampling import BLOCK_STEPS
 
 _PAPER_GFLOP = 19.7  # One step's matrix products and convolutions, forwards and backwards.
+_MATRIX_SIDES = (1_024, 4_096)  # The machine's rate is the better of these square products.
 _NEED_TENSORFLOW = ("sampling", "memory", "start", "emergence")
 _MEASURES = ("step", "evaluation", *_NEED_TENSORFLOW, "scaling")
 _ONLY = flags.DEFINE_list("only", list(_MEASURES), "the measures to take")
@@ -24,15 +25,15 @@ _DATA = flags.DEFINE_string("data_path", "", "Omniglot's zips; by default it com
 
 
 def step() -> None:
-    paper, sides = emergent_icl.get_config("paper"), {}
-    sides["matrix"] = (workloads.matrix_products, paper)
+    paper = emergent_icl.get_config("paper")
+    sides: dict[str, timing.Side] = {f"{n}": (workloads.matrix_products, n) for n in _MATRIX_SIDES}
     sides["baseline"] = (workloads.baseline_steps, paper)
     sides["product"] = (workloads.product_steps, paper)
     if not _machine().startswith("cpu"):
         narrow = emergent_icl.get_config("paper", {"model.dtype": "bfloat16"})
         sides["product, bfloat16"] = (workloads.product_steps, narrow)
     times = timing.alternate(sides, _ROUNDS.value)
-    rate = 2e-9 * workloads.MATRIX_SIDE**3 / times.pop("matrix").median
+    rate = max(2e-9 * side**3 / times.pop(f"{side}").median for side in _MATRIX_SIDES)
     floor = _PAPER_GFLOP / rate
     print(f"Training step, paper. Float32 rate {rate:,.0f} GFLOP/s, floor {1e3 * floor:.3g} ms.")
     for name, taken in times.items():

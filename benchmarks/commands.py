@@ -66,7 +66,8 @@ def loading(changes: dict[str, object]) -> tuple[float, float]:
     script = (
         "import emergent_icl, jax; from emergent_icl.data import dataset, presentation; "
         f"found = dataset.Dataset.load(emergent_icl.get_config('paper', {changes!r}).data); "
-        "found.statistics(); jax.block_until_ready(jax.device_put(presentation.Store.of(found)))"
+        "found.statistics(); from emergent_icl.training import devices; "
+        "jax.block_until_ready(devices.replicate_constant(presentation.Store.of(found)))"
     )
     with tempfile.TemporaryDirectory() as cache:
         return run(["-c", script], cache)

@@ -9,11 +9,9 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from ml_collections import ConfigDict
-
 _ROUND_SECONDS = 3.0  # As long as the training loop's calls.
 
-Side = tuple[Callable[[ConfigDict], Callable[[int], Any]], ConfigDict]
+Side = tuple[Callable[[Any], Callable[[int], Any]], Any]  # A workload and its argument.
 
 
 class Timing(NamedTuple):

@@ -25,7 +25,6 @@ from emergent_icl.training import devices, optimizer
 from emergent_icl.training.experiment import Plan
 
 Work = Callable[[int], Any]
-MATRIX_SIDE = 4_096
 
 
 def _dataset(config: ConfigDict) -> Dataset:
@@ -38,16 +37,17 @@ def _dataset(config: ConfigDict) -> Dataset:
     return Dataset.of(Bank.of(pixels), data)
 
 
-def matrix_products(config: ConfigDict) -> Work:
-    x = jnp.ones((MATRIX_SIDE, MATRIX_SIDE), config.model.dtype)
+def matrix_products(side: int) -> Work:
+    x = jnp.ones((side, side))
     product = jax.jit(lambda x: x @ x)
     return lambda count: [product(x).block_until_ready().shape for _ in range(count)]
 
 
 def product_steps(config: ConfigDict) -> Work:
+    devices.divide_cpu([config])
     plan = Plan.of(config, _dataset(config))
     state = devices.replicate(plan.trainer.initial_state(0, plan.dataset.statistics()))
-    store = devices.replicate(Store.of(plan.dataset))
+    store = devices.replicate_constant(Store.of(plan.dataset))
     advance = devices.parallel(plan.trainer.advance, update=True)
 
     def work(count: int) -> None:
@@ -89,9 +89,10 @@ def baseline_steps(config: ConfigDict) -> Work:
 
 def product_evaluations(config: ConfigDict) -> Work:
     """One unit is the config's whole evaluation."""
+    devices.divide_cpu([config])
     plan = Plan.of(config, _dataset(config))
     weights = devices.replicate(plan.trainer.initial_state(0, plan.dataset.statistics()).weights)
-    store = devices.replicate(Store.of(plan.dataset))
+    store = devices.replicate_constant(Store.of(plan.dataset))
 
     def evaluate() -> dict[str, float]:
         # A run draws its sequences and finds their distinct images once; here each unit does.

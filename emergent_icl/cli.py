@@ -88,7 +88,7 @@ def train(call: Invocation) -> None:
     """Train a config, or resume it, and print the last evaluation."""
     from emergent_icl.training import devices, experiment
 
-    _claim_devices(call)
+    _claim_devices(call, [call.config])
     metrics = experiment.Experiment(call.config, call.flags.workdir).run()
     if devices.is_lead():
         print(_table(metrics))
@@ -119,7 +119,7 @@ def sweep(call: Invocation) -> None:
     given = call.flags
     shard, plans = scheduler.shard_of(given.shard), sweep_plans(call)
     if not given.list:
-        _claim_devices(call)
+        _claim_devices(call, [job.config for job in scheduler.jobs_of(plans)])
         python_files = [*given.plugin, *[given.config] * given.config.endswith(".py")]
         scheduler.run(plans, given.workdir, given.parallel, shard, python_files)
     if listing := scheduler.listing(plans, given.workdir, shard):
@@ -287,12 +287,14 @@ def _specs(command: str) -> dict[str, tuple[Any, str]]:
     return {name: (defaults.get(name, _FLAGS[name][0]), _FLAGS[name][1]) for name in names}
 
 
-def _claim_devices(call: Invocation) -> None:
+def _claim_devices(call: Invocation, configs: Sequence[ConfigDict]) -> None:
     from emergent_icl.training import devices
 
     if any(call.flags[name].value != _FLAGS[name][0] for name in _CLUSTER):
         given = call.flags
         devices.join_cluster(given.coordinator, given.num_processes, given.process_id)
+    else:
+        devices.divide_cpu(configs)
 
 
 def _help(command: str) -> str:

@@ -1,13 +1,17 @@
 """Everything that knows there is more than one device or host."""
 
+import contextlib
 import ipaddress
 import json
-from collections.abc import Callable
+import math
+import os
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
 from jax.experimental import multihost_utils
+from ml_collections import ConfigDict
 
 from emergent_icl.errors import UserError, require
 
@@ -48,6 +52,21 @@ def _is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+def divide_cpu(configs: Sequence[ConfigDict]) -> None:
+    """Makes several devices of the CPU for the ResNet, many of whose operations use one core.
+
+    It acts only before JAX's first computation, and leaves a count that the user has set.
+    """
+    resnets = all(config.model.encoder == "resnet" for config in configs)
+    chosen = jax.config.values["jax_num_cpu_devices"] > 0
+    if resnets and not chosen and "device_count" not in os.environ.get("XLA_FLAGS", ""):
+        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+        most = 4 if (cores or 1) >= 4 else min(cores or 1, 2)
+        count = math.gcd(most, *(config.batch_size for config in configs))
+        with contextlib.suppress(RuntimeError):
+            jax.config.update("jax_num_cpu_devices", count)
+
+
 def is_lead() -> bool:
     """Whether this is the one host that touches the work directory."""
     return jax.process_index() == 0
@@ -76,6 +95,12 @@ def parallel(function: Callable[[Any, Any, Any], Any], update: bool = False) -> 
 def replicate(tree: T) -> T:
     mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (_AXIS,))
     return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
+
+
+def replicate_constant(tree: T) -> T:
+    """`replicate` for arrays that never change. CPU devices share one copy, if JAX aligned it."""
+    on_cpu = jax.default_backend() == "cpu"
+    return replicate(jax.device_get(jax.device_put(tree)) if on_cpu else tree)
 
 
 def split(tree: T, axis: int = 0) -> T:

@@ -87,7 +87,7 @@ class Experiment:
         devices.on_lead(lambda: self.directory.require_compatible(config))
         cache.cache_compilation()
         self.plan = Plan.of(config)
-        self._store = devices.replicate(Store.of(self.plan.dataset))
+        self._store = devices.replicate_constant(Store.of(self.plan.dataset))
         self._advance = devices.parallel(self.plan.trainer.advance, update=True)
 
     def run(self, blocks: Blocks | None = None) -> Row:

@@ -91,3 +91,16 @@ def test_the_papers_step_lowers_for_tpu_and_cuda():
         EXPORT, command=[sys.executable, "-c"], env={"JAX_NUM_CPU_DEVICES": "8"}
     )
     assert helpers.finish(process)[0] == "8 tpu cuda True False\n8 tpu cuda True True\n"
+
+
+@pytest.mark.parametrize(
+    ("changes", "count"), [({}, 4), ({"batch_size": 6}, 2), ({"model.encoder": "linear"}, 1)]
+)
+def test_the_cpu_is_divided_for_the_resnet_alone(changes, count):
+    script = (
+        "import jax, os, emergent_icl; from emergent_icl.training import devices; "
+        "os.sched_getaffinity = lambda _: range(6); "
+        f"devices.divide_cpu([emergent_icl.get_config('paper', {changes!r})]); "
+        "print(jax.device_count())"
+    )
+    assert int(helpers.finish(helpers.spawn(script, command=[sys.executable, "-c"]))[0]) == count
