@@ -120,7 +120,7 @@ def sweep(call: Invocation) -> None:
     shard, plans = scheduler.shard_of(given.shard), sweep_plans(call)
     if not given.list:
         _claim_devices(call, [job.config for job in scheduler.jobs_of(plans)])
-        python_files = [*given.plugin, *[given.config] * given.config.endswith(".py")]
+        python_files = [*given.plugin, *[given.config] * given.config.lower().endswith(".py")]
         scheduler.run(plans, given.workdir, given.parallel, shard, python_files)
     if listing := scheduler.listing(plans, given.workdir, shard):
         print(listing)

@@ -107,7 +107,7 @@ def get_config(name: str = "quick", changes: Mapping[str, Any] | None = None) ->
         config = importlib.import_module(f"emergent_icl.configs.{name}").get_config()
     elif not os.path.isfile(name):
         raise UserError(f"--config={name} is neither a file nor one of: {', '.join(SHIPPED)}.")
-    elif name.endswith(".json"):
+    elif name.lower().endswith(".json"):
         from emergent_icl import files
 
         config = files.read_json(files.as_path(name))
