@@ -33,7 +33,7 @@ class Samples:
       names: What the labels 0, 1, ... stand for, if they are a user's.
     """
 
-    items: np.ndarray
+    items: np.ndarray = dataclasses.field(repr=False)
     labels: np.ndarray
     classes: np.ndarray
     title: str = ""
