@@ -19,6 +19,8 @@ TITLES = {
     "icl": "In context: holdout classes",
     "icl_trained": "In context: training classes",
     "icl_any_labels": "In context: any labels",
+    "flip": "Context over weights (flip)",
+    "ciwl": "In weights, with the label in context (ciwl)",
     "iwl": "In weights",
     "iwl_common": "In weights: common classes",
     "iwl_rare": "In weights: rare classes",
