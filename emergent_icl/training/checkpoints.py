@@ -6,10 +6,12 @@ far and a digest of everything, because damaged arrays can load without complain
 
 import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import logging
 import os
+import sys
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
@@ -153,5 +155,20 @@ def _checkpointer() -> Iterator[ocp.Checkpointer]:
     try:
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             yield checkpointer
+    except Exception:
+        _ignore_late_callbacks()
+        raise
     finally:
         logger.setLevel(level)
+
+
+@functools.cache
+def _ignore_late_callbacks() -> None:
+    """After a failure, each read or write still in flight would print a traceback of its own."""
+    report = sys.unraisablehook
+
+    def hook(unraisable: Any) -> None:
+        if str(unraisable.exc_value) != "Event loop is closed":
+            report(unraisable)
+
+    sys.unraisablehook = hook
