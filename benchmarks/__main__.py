@@ -17,7 +17,7 @@ from emergent_icl.data.sampling import BLOCK_STEPS
 
 _PAPER_GFLOP = 19.7  # One step's matrix products and convolutions, forwards and backwards.
 _MATRIX_SIDES = (1_024, 4_096)  # The machine's rate is the better of these square products.
-_NEED_TENSORFLOW = ("sampling", "memory", "start", "emergence")
+_NEED_TENSORFLOW = ("sampling", "waiting", "memory", "start", "emergence")
 _MEASURES = ("step", "evaluation", *_NEED_TENSORFLOW, "scaling")
 _ONLY = flags.DEFINE_list("only", list(_MEASURES), "the measures to take")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "turns for each side", lower_bound=1)
@@ -74,15 +74,18 @@ def sampling() -> None:
     for name in list(sides)[2:]:
         rate = (BLOCK_STEPS * quick.batch_size if "tf" in name else 1) / times[name].median
         print(f"  {name:22}{rate:,.0f}, {rate / consumed:.1f}x what quick consumes")
+
+
+def waiting() -> None:
     script = (
-        "import sys, time, emergent_icl as e; "
-        "c = {'steps': 2000, 'eval_every': 2000, 'checkpoint_every': 2000, 'evaluators': ()}; "
-        "run = e.Experiment(e.get_config('quick', c | {'data.path': sys.argv[2]}), sys.argv[1]); "
+        "import sys, emergent_icl as e; "
+        "config = e.get_config('quick', {'data.path': sys.argv[2], 'evaluators': ()}); "
+        "run = e.Experiment(config, sys.argv[1], progress=False); "
         "run.run(); print(run.input_seconds / (run.input_seconds + run.step_seconds))"
     )
     with tempfile.TemporaryDirectory() as workdir:
         share = float(_python(script, workdir, _DATA.value))
-    print(f"Waiting for input, over 2,000 steps of quick: {share:.2%}")
+    print(f"Waiting for input, over a whole run of quick: {share:.2%}")
 
 
 def memory() -> None:

@@ -65,8 +65,9 @@ def loading(changes: dict[str, object]) -> tuple[float, float]:
     """Seconds and peak gigabytes to load data, with no cache, as far as the device."""
     script = (
         "import emergent_icl, jax; from emergent_icl.data import dataset, presentation; "
+        "from emergent_icl.training import devices; "
         f"found = dataset.Dataset.load(emergent_icl.get_config('paper', {changes!r}).data); "
-        "found.statistics(); from emergent_icl.training import devices; "
+        "found.statistics(); "
         "jax.block_until_ready(devices.replicate_constant(presentation.Store.of(found)))"
     )
     with tempfile.TemporaryDirectory() as cache:

@@ -57,7 +57,7 @@ class Bank:
 
 
 def require_memory(shape: Sequence[int], item_bytes: int, remedy: str) -> None:
-    """Refuses a bank that will not fit. Ordering it, or placing it on a device, makes one copy."""
+    """Refuses a bank that will not fit. Placing it on a device may make one copy."""
     needed = 2 * math.prod(map(int, shape)) * item_bytes
     available = psutil.virtual_memory().available
     require(

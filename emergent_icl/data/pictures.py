@@ -80,7 +80,9 @@ def require_room(count: int, size: int, channels: int) -> None:
 def stack(images: Iterable[Image.Image], count: int, size: int) -> np.ndarray:
     """Resizes pictures into one array, which has colour channels only if a picture needs them."""
     require_room(count, size, 1)
-    items = np.empty((count, size, size, 1), np.uint8)
+    # Aligned to 64 bytes, so that JAX on a CPU uses this memory and makes no copy.
+    spare = np.empty(count * size * size + 64, np.uint8)
+    items = spare[-spare.ctypes.data % 64 :][: count * size * size].reshape(count, size, size, 1)
     for index, image in enumerate(images):
         pixels = resize(image, size)
         if pixels.shape[-1] > items.shape[-1]:
@@ -130,6 +132,8 @@ def _decode_all(count: int, encoded: Iterable[Encoded], size: int) -> cache.Arra
             "and the other held out. Remove one.",
         )
     names = [by_content[content] for content in sorted(by_content)]
-    order = [index for name in names for _, index in members[name]]
+    order = np.array([index for name in names for _, index in members[name]])
     sizes = [len(members[name]) for name in names]
-    return {"items": items[order], "sizes": np.array(sizes), "names": np.array(names)}
+    for row in range(size):  # A row of pixels at a time, which needs no second bank.
+        items[:, row] = items[order, row]
+    return {"items": items, "sizes": np.array(sizes), "names": np.array(names)}
