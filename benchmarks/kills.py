@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Sequence
 
-from absl import app, flags
+from absl import app, flags, logging
 
 from emergent_icl.training import checkpoints
 from emergent_icl.training.rundir import RunDir
@@ -54,6 +54,7 @@ def kill(workdir: pathlib.Path, steps: int, when: str, rng: random.Random) -> bo
 
 
 def main(_: Sequence[str]) -> None:
+    logging.set_verbosity(logging.WARNING)
     rng, steps = random.Random(0), 100 * _KILLS.value + 200
     moments = [("starting", "saving", "training", "training")[i % 4] for i in range(_KILLS.value)]
     with tempfile.TemporaryDirectory() as folder:
