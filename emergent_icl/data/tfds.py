@@ -1,6 +1,7 @@
 """Reads a labelled image data set through TensorFlow Datasets."""
 
 import hashlib
+import logging
 import os
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -40,6 +41,7 @@ def _prepared_files(folder: files.Path) -> list[files.Path]:
 def _prepare(name: str, root: files.Path, offline_advice: str) -> Any:
     pipeline.tensorflow()
     import tensorflow_datasets as tfds
+    from tensorflow_datasets.core.download import downloader
 
     try:
         builder = tfds.builder(name, data_dir=root)
@@ -47,6 +49,9 @@ def _prepare(name: str, root: files.Path, offline_advice: str) -> Any:
         raise UserError(f"data.name={name!r} is not a data set that TFDS knows.") from None
     if not builder.is_prepared():
         tell(f"Downloading {name} to {root}.")
+        # Its ten retries would keep a user who is offline waiting for minutes.
+        downloader.MAX_RETRIES = 3
+        logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
         try:
             builder.download_and_prepare(
                 download_config=tfds.download.DownloadConfig(try_download_gcs=False)
@@ -54,7 +59,7 @@ def _prepare(name: str, root: files.Path, offline_advice: str) -> Any:
         except Exception as error:  # TFDS passes on whatever its downloader raised.
             raise UserError(
                 f"{name} is not in {root} and could not be downloaded "
-                f"({type(error).__name__}: {str(error)[:120]}). Connect to the network, or set "
+                f"({type(error).__name__}: {str(error)[:70]}...). Connect to the network, or set "
                 f"TFDS_DATA_DIR to a prepared copy{offline_advice}."
             ) from None
     return builder

@@ -191,6 +191,33 @@ def test_a_failed_download_says_what_would_work(tmp_path, monkeypatch):
         read("omniglot")
 
 
+def test_a_download_gives_up_after_a_few_tries(tmp_path, monkeypatch):
+    pipeline.tensorflow()
+    import tensorflow_datasets as tfds
+    import urllib3
+
+    tries = []
+
+    def refuse(*_):
+        tries.append(1)
+        raise urllib3.exceptions.ConnectTimeoutError
+
+    class FarTiles(tfds.core.GeneratorBasedBuilder):
+        VERSION = tfds.core.Version("1.0.0")
+        _generate_examples = None
+
+        def _info(self):
+            return tfds.core.DatasetInfo(builder=self)
+
+        def _split_generators(self, manager):
+            manager.download("http://127.0.0.1:1/tiles.zip")
+
+    monkeypatch.setattr(urllib3.connection.HTTPConnection, "connect", refuse)
+    with pytest.raises(UserError, match="could not be downloaded"):
+        read("tfds", tmp_path, name="far_tiles")
+    assert len(tries) == 4
+
+
 def test_a_partial_omniglot_does_not_stand_in_for_the_whole(clean, tmp_path):
     shutil.move(clean / "a", tmp_path / "images_background/alphabet/a")
     shutil.move(clean / "b", tmp_path / "images_evaluation/alphabet/b")
