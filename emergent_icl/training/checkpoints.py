@@ -70,7 +70,8 @@ def save(folder: files.Path, checkpoint: Checkpoint) -> None:
         with _checkpointer() as checkpointer:
             checkpointer.save(path, checkpoint.arrays, force=True, custom_metadata=metadata)
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        remove_unfinished(folder)
+        with contextlib.suppress(OSError):  # Writes may still be in flight; a resume tidies up.
+            remove_unfinished(folder)
         cause = "No space left on device" if "No space" in str(error) else str(error)[:300]
         raise OSError(
             f"Could not save {path}: {cause}. Earlier checkpoints are whole, and the same command "
@@ -146,6 +147,7 @@ def _checkpointer() -> Iterator[ocp.Checkpointer]:
 
     Its v1 API would wait: every save there is a collective of all hosts, whichever are active.
     """
+    _ignore_late_callbacks()
     host = jax.process_index()
     alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
     handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
@@ -155,9 +157,6 @@ def _checkpointer() -> Iterator[ocp.Checkpointer]:
     try:
         with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
             yield checkpointer
-    except Exception:
-        _ignore_late_callbacks()
-        raise
     finally:
         logger.setLevel(level)
 
