@@ -10,6 +10,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl import cli, files, validation
+from emergent_icl import config as settings
 from emergent_icl.data.bank import Bank
 from emergent_icl.data.dataset import Dataset
 from emergent_icl.errors import require
@@ -93,7 +94,7 @@ def parse(arguments: Sequence[str]) -> Job:
         value = getattr(given, name)
         if name in ("config", "plugin"):
             paths = value if name == "plugin" else [value]
-            is_file = name == "plugin" or value not in ("quick", "paper")
+            is_file = name == "plugin" or value not in settings.SHIPPED
             remote += [f"--{name}={ship(path) if is_file else path}" for path in paths]
         elif name != "distributed" and given[name].present:
             remote += [f"--{name}={one}" for one in (value if isinstance(value, list) else [value])]

@@ -11,6 +11,7 @@ from ml_collections import ConfigDict
 from emergent_icl import files
 from emergent_icl.data import folders, glyphs, pictures, tfds
 from emergent_icl.data.bank import Bank, require_memory
+from emergent_icl.data.classes import TRANSFORMS
 from emergent_icl.errors import UserError, require
 
 _GLYPH_EXEMPLARS = 20
@@ -105,7 +106,7 @@ SOURCES: dict[str, Callable[[ConfigDict], Bank]] = {
 
 def characters_needed(data: ConfigDict, exemplars: int = 1) -> int:
     """How many characters a generated source must make to fill both sides of the split."""
-    transforms = 8 if data.augment else 1
+    transforms = TRANSFORMS if data.augment else 1
     each = transforms * (exemplars if data.separate_exemplars else 1)
     return math.ceil(data.holdout_classes / transforms) + math.ceil(data.num_classes / each)
 
