@@ -27,6 +27,7 @@ setuptools.setup(
         "dm-haiku>=0.0.17",
         "etils[epath,epath-gcs]>=1.12",
         "filelock>=3.15",
+        "gcsfs>=2026.12",  # For writes that name the generation they replace.
         "importlib_resources",  # TFDS imports it without declaring it.
         "jax>=0.10",
         "jinja2>=3.1",

@@ -1,0 +1,233 @@
+"""Paths in Cloud Storage. A name is never a pattern, and a listing is never cached.
+
+gcsfs signs and retries the requests. Only its calls on single objects are used, since the others
+expand wildcards.
+"""
+
+import contextlib
+import dataclasses
+import datetime
+import email.utils
+import functools
+import json
+import logging
+import os
+import pathlib
+import shutil
+import tempfile
+from collections.abc import Iterator
+from typing import IO, Any, NamedTuple
+
+from emergent_icl.errors import UserError
+
+ABSENT = 0  # The generation of an object that does not exist.
+
+
+class Stat(NamedTuple):
+    length: int
+    generation: int  # Changes with every write.
+    age: float  # Seconds since that write, by the bucket's own clock.
+    writer: str  # As given to `write_if`.
+
+
+@dataclasses.dataclass(frozen=True, order=True)
+class BucketPath:
+    """The part of `pathlib.Path` that a bucket allows. A folder exists while it holds a file."""
+
+    location: pathlib.PurePosixPath  # BUCKET/KEY
+
+    def __fspath__(self) -> str:
+        return f"gs://{self.location}"
+
+    def __str__(self) -> str:
+        return os.fspath(self)
+
+    def __repr__(self) -> str:
+        return f"BucketPath({str(self)!r})"
+
+    def __truediv__(self, name: str) -> "BucketPath":
+        return BucketPath(self.location / name)
+
+    @property
+    def bucket(self) -> str:
+        return self.location.parts[0]
+
+    @property
+    def key(self) -> str:
+        return "/".join(self.location.parts[1:])
+
+    @property
+    def name(self) -> str:
+        return self.location.name
+
+    @property
+    def stem(self) -> str:
+        return self.location.stem
+
+    @property
+    def suffix(self) -> str:
+        return self.location.suffix
+
+    @property
+    def parent(self) -> "BucketPath":
+        return BucketPath(self.location.parent) if self.key else self
+
+    def exists(self) -> bool:
+        return (bool(self.key) and self.look() is not None) or self.is_dir()
+
+    def is_dir(self) -> bool:
+        return next(self._keys(maxResults=1), None) is not None or not self.key
+
+    def iterdir(self) -> Iterator["BucketPath"]:
+        names = {key.removeprefix(self._prefix).rstrip("/") for key in self._keys(delimiter="/")}
+        return (self / name for name in sorted(names - {"", ".", ".."}))
+
+    def stat(self) -> Stat:
+        with _client(self) as client:
+            headers, body = client.call("GET", "b/{}/o/{}", self.bucket, self.key)
+        found = json.loads(body)
+        now = email.utils.parsedate_to_datetime(headers["Date"])
+        age = now - datetime.datetime.fromisoformat(found["updated"])
+        writer = found.get("metadata", {}).get("writer", "")
+        return Stat(int(found["size"]), int(found["generation"]), age.total_seconds(), writer)
+
+    def look(self) -> Stat | None:
+        try:
+            return self.stat()
+        except FileNotFoundError:
+            return None
+
+    def read_bytes(self) -> bytes:
+        with _client(self) as client:
+            return client.cat_file(str(self))
+
+    def open(self, mode: str = "rb") -> IO[bytes]:
+        """Reads from a temporary copy, so that seeking is cheap and cannot fail."""
+        if mode != "rb":
+            raise ValueError(f"A bucket's file opens only as 'rb', not {mode!r}.")
+        with contextlib.ExitStack() as on_failure:
+            copy = on_failure.enter_context(tempfile.TemporaryFile())
+            with _client(self) as client, client.open(str(self), cache_type="readahead") as file:
+                shutil.copyfileobj(file, copy)
+            copy.seek(0)
+            on_failure.pop_all()
+        return copy
+
+    def write_bytes(self, content: bytes) -> None:
+        """An object appears only once its upload completes."""
+        with _client(self) as client:
+            client.pipe_file(str(self), content)
+
+    def upload(self, source: os.PathLike[str]) -> None:
+        with _client(self) as client:
+            client.put_file(os.fspath(source), str(self))
+
+    def write_if(self, generation: int, content: bytes, writer: str) -> int | None:
+        """Replaces that generation and returns the new one, or None if another writer was first."""
+        try:
+            with _client(self) as client:
+                written = client.pipe_file(
+                    str(self), content, metadata={"writer": writer}, if_generation_match=generation
+                )
+            return int(written["generation"])
+        except FileExistsError:  # A write whose answer is lost is repeated, and meets itself.
+            there = self.look()
+        if there and there.writer == writer:
+            return self.write_if(there.generation, content, writer)
+        return None
+
+    def append(self, content: bytes) -> None:
+        """Uploads the new part alone, and has the bucket join it on exactly once."""
+        before = self.look()
+        if before is None:
+            return self.write_bytes(content)
+        writer = os.urandom(6).hex()
+        part = self.parent / f".{writer}.partial"
+        part.write_bytes(content)
+        request = {
+            "sourceObjects": [{"name": self.key}, {"name": part.key}],
+            "destination": {"contentType": "text/plain", "metadata": {"writer": writer}},
+        }
+        try:
+            with _client(self) as client:
+                route = ("b/{}/o/{}/compose", self.bucket, self.key)
+                client.call("POST", *route, json=request, ifGenerationMatch=before.generation)
+        except FileExistsError:
+            if self.stat().writer != writer:
+                raise
+        finally:
+            part.delete()
+
+    def delete(self, generation: int | None = None) -> None:
+        """Deletes the object, unless it is missing or has another generation than that given."""
+        self._delete(self.key, generation)
+
+    def delete_tree(self) -> None:
+        for key in list(self._keys()):
+            self._delete(key)
+        if self.key:
+            self.delete()
+
+    def _delete(self, key: str, generation: int | None = None) -> None:
+        with contextlib.suppress(FileNotFoundError, FileExistsError), _client(self) as client:
+            client.call("DELETE", "b/{}/o/{}", self.bucket, key, ifGenerationMatch=generation)
+
+    @property
+    def _prefix(self) -> str:
+        return f"{self.key}/" if self.key else ""
+
+    def _keys(self, **query: Any) -> Iterator[str]:
+        query |= {"prefix": self._prefix, "json_out": True}
+        while True:
+            with _client(self) as client:
+                page = client.call("GET", "b/{}/o", self.bucket, **query)
+            yield from page.get("prefixes", ())
+            yield from (item["name"] for item in page.get("items", ()))
+            if "nextPageToken" not in page:
+                return
+            query["pageToken"] = page["nextPageToken"]
+
+
+@functools.cache
+def _filesystem() -> Any:
+    import gcsfs.core
+
+    logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs each failure that it raises.
+    return gcsfs.core.GCSFileSystem(use_listings_cache=False)
+
+
+@contextlib.contextmanager
+def _client(path: BucketPath) -> Iterator[Any]:
+    """Yields gcsfs, and turns whatever it raises into an OSError or a UserError of one line."""
+    from gcsfs.retry import GenerationMismatchError
+
+    client = _filesystem()
+    try:
+        yield client
+    except (FileExistsError, GenerationMismatchError):
+        raise FileExistsError(f"{path} has been written by another process.") from None
+    except FileNotFoundError:
+        _require_bucket(path.bucket)
+        raise FileNotFoundError(f"{path} does not exist.") from None
+    except Exception as error:  # Its own errors, and those of aiohttp and google.auth.
+        cause = " ".join(str(error).split())[:300] or type(error).__name__
+        anonymous = client.credentials.credentials is None
+        if getattr(error, "code", None) == 401 or (anonymous and cause.startswith("Forbidden")):
+            raise UserError(
+                f"{path} needs Google credentials, and none here are valid. Run: gcloud auth "
+                "application-default login"
+            ) from None
+        raise OSError(f"Cloud Storage failed on {path}: {cause}") from error
+
+
+@functools.cache
+def _require_bucket(bucket: str) -> None:
+    """A missing bucket and a missing object get the same answer; only a listing tells which."""
+    root = BucketPath(pathlib.PurePosixPath(bucket))
+    with _client(root) as client, contextlib.suppress(FileNotFoundError):
+        client.call("GET", "b/{}/o", bucket, maxResults=1)
+        return
+    raise UserError(
+        f"The bucket gs://{bucket} does not exist. Check its name, or run: gcloud storage buckets "
+        f"create gs://{bucket}"
+    )
