@@ -1,4 +1,4 @@
-"""Turns a user's own pictures and label names into a sequence that a trained model can read."""
+"""Turns a user's own pictures and label names into sequences that a trained model can read."""
 
 import os
 from collections.abc import Hashable, Sequence
@@ -8,22 +8,25 @@ import numpy as np
 from PIL import Image
 
 from emergent_icl import files
+from emergent_icl.analysis import redrawing
 from emergent_icl.analysis.samples import Samples
-from emergent_icl.data import pictures
+from emergent_icl.data import drawings, pictures
 from emergent_icl.errors import require
-from emergent_icl.models.network import Network
 
 
 def build(
-    network: Network,
+    item_shape: Sequence[int],
+    num_symbols: int,
+    context_length: int,
     training_labels: int,
+    look: drawings.Look | None,
     context: Sequence[Any],
     context_labels: Sequence[Hashable],
     query: Any,
 ) -> Samples:
-    """Numbers the names 0, 1, ... as they first appear, and repeats examples to fill a context."""
+    """Numbers the names 0, 1, ... as they first appear, and fills contexts that favour none."""
     given = [name.tolist() if hasattr(name, "tolist") else name for name in context_labels]
-    names, length = list(dict.fromkeys(given)), network.config.data.context_length
+    names = list(dict.fromkeys(given))
     require(
         len(context) == len(given),
         f"There are {len(context)} context images and {len(given)} labels; give one label each.",
@@ -33,40 +36,82 @@ def build(
         f"The context needs 2 to {training_labels} different labels, not {len(names)}.",
     )
     require(
-        len(given) <= length,
-        f"The model was trained on contexts of {length}; give at most that many, not {len(given)}.",
+        len(given) <= context_length,
+        f"The model was trained on contexts of {context_length}; give at most that many, "
+        f"not {len(given)}.",
     )
-    items = [_item(network, item) for item in (*context, query)]
-    order = list(range(len(given)))
-    while len(order) < length:  # The model favours a frequent label, so the rarest is repeated.
-        shown = [given[index] for index in order]
-        order.append(min(order, key=lambda i: (shown.count(given[i]), order.count(i))))
-    order.append(len(given))
-    labels = np.array([[*map(names.index, given), -1]], np.int32)[:, order]
-    return Samples(np.stack(items)[None, order], labels, labels, "your sequence", names)
+    items = _items([*context, query], tuple(item_shape), num_symbols, look)
+    numbers = [names.index(name) for name in given]
+    order = np.array([[*row, len(given)] for row in _contexts(numbers, context_length)])
+    labels = np.array([*numbers, -1], np.int32)[order]
+    title = "your sequence" if len(order) == 1 else "your sequences"
+    return Samples(items[order], labels, labels, title, names)
 
 
-def _item(network: Network, item: Any) -> np.ndarray:
-    shape = network.item_shape
-    if network.num_symbols:
-        require(
-            isinstance(item, int | np.integer) and 0 <= item < network.num_symbols,
-            f"This model reads symbols from 0 to {network.num_symbols - 1}, not {item!r}.",
-        )
-        return np.array(item, np.int32)
+def probabilities(logits: np.ndarray, names: Sequence[Any]) -> dict[Any, float]:
+    """Averages a prompt's [sequence, label] logits, and normalises over its label names."""
+    mean = logits[:, : len(names)].mean(0, dtype=np.float64)
+    odds = np.exp(mean - mean.max())
+    return dict(zip(names, (odds / odds.sum()).tolist()))
+
+
+def _contexts(labels: list[int], length: int) -> list[list[int]]:
+    """Returns rows of `length` indices of examples, in which all labels fare alike.
+
+    A model favours a label that fills more places, and one with more different examples. So each
+    row takes as many examples of every label as the rarest has, and repeats them. From row to
+    row, a label's examples take turns, and so do the labels for places that are left over.
+    """
+    ways = max(labels) + 1
+    examples = [[i for i, label in enumerate(labels) if label == way] for way in range(ways)]
+    fewest, most = min(map(len, examples)), max(map(len, examples))
+    turns = 1 if fewest == most else most
+    rounds = ways if length % ways else 1
+    rows = []
+    for turn in range(turns):
+        chosen = [[own[(turn + i) % len(own)] for i in range(fewest)] for own in examples]
+        for first in range(rounds):
+            repeats = [own[i] for i in range(fewest) for own in chosen[first:] + chosen[:first]]
+            rows.append((sorted(repeats) + repeats * length)[:length])
+    return rows
+
+
+def _items(
+    given: list[Any], shape: tuple[int, ...], num_symbols: int, look: drawings.Look | None
+) -> np.ndarray:
+    if num_symbols:
+        return np.array([_symbol(item, num_symbols) for item in given], np.int32)
     if len(shape) == 1:
-        require(
-            np.shape(item) == shape and np.isfinite(item).all(),
-            f"This model reads vectors of {shape[0]} finite numbers, not shape {np.shape(item)}.",
-        )
-        return np.asarray(item, np.float32)
+        return np.stack([_vector(item, shape) for item in given])
+    images = [_image(item) for item in given]
+    mode = "L" if shape[-1] == 1 else "RGB"
+    pixels = np.stack([pictures.resize(image.convert(mode), shape[0]) for image in images])
+    if look is not None and not drawings.have_look(pixels, look):
+        pixels = redrawing.redraw(images, look, shape[0])
+    return pixels.astype(np.float32) / 255
+
+
+def _symbol(item: Any, count: int) -> int:
+    require(
+        isinstance(item, int | np.integer) and 0 <= item < count,
+        f"This model reads symbols from 0 to {count - 1}, not {item!r}.",
+    )
+    return int(item)
+
+
+def _vector(item: Any, shape: tuple[int, ...]) -> np.ndarray:
+    require(
+        np.shape(item) == shape and np.isfinite(item).all(),
+        f"This model reads vectors of {shape[0]} finite numbers, not shape {np.shape(item)}.",
+    )
+    return np.asarray(item, np.float32)
+
+
+def _image(item: Any) -> Image.Image:
     if isinstance(item, str | os.PathLike):
         path = files.as_path(item)
         require(path.exists() and not path.is_dir(), f"There is no image file {item}.")
-        image = pictures.decode(path.read_bytes(), str(item))
-    elif isinstance(item, Image.Image):
-        image = pictures.normalize(item)
-    else:
-        image = pictures.from_array(np.asarray(item))
-    image = image.convert("L" if shape[-1] == 1 else "RGB")
-    return pictures.resize(image, shape[0]).astype(np.float32) / 255
+        return pictures.decode(path.read_bytes(), str(item))
+    if isinstance(item, Image.Image):
+        return pictures.normalize(item)
+    return pictures.from_array(np.asarray(item))

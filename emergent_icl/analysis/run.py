@@ -15,7 +15,7 @@ from emergent_icl import config as settings
 from emergent_icl import files, validation
 from emergent_icl.analysis import mechanism, plots, prompts, samples
 from emergent_icl.analysis.samples import Samples
-from emergent_icl.data import sampling
+from emergent_icl.data import drawings, sampling
 from emergent_icl.data.dataset import Dataset, Statistics
 from emergent_icl.data.presentation import Presenter, Store
 from emergent_icl.data.sequences import Batch
@@ -82,16 +82,18 @@ class Run:
     ) -> dict[Any, float]:
         """Returns the probability of each of the context's label names, given that it is one."""
         prompt = self.prompt(context_images, context_labels, query)
-        logits = self.logits(prompt)[0, : len(prompt.names)].astype(np.float64)
-        odds = np.exp(logits - logits.max())
-        return dict(zip(prompt.names, (odds / odds.sum()).tolist()))
+        return prompts.probabilities(self.logits(prompt), prompt.names)
 
     def prompt(
         self, context_images: Sequence[Any], context_labels: Sequence[Hashable], query: Any
     ) -> Samples:
-        """Returns the sequence that `predict` shows the model."""
-        labels = self._data["training_labels"]
-        return prompts.build(self._network, labels, context_images, context_labels, query)
+        """Returns the sequences that `predict` shows the model."""
+        data, saved = self.config.data, self._data
+        if "look" not in saved:
+            saved["look"] = drawings.known_look(data.source, data.image_size)
+        sizes = saved["num_symbols"], data.context_length, saved["training_labels"]
+        given = context_images, context_labels, query
+        return prompts.build(saved["item_shape"], *sizes, saved["look"], *given)
 
     def sample(
         self, sequences: str = "icl", count: int = 4, path: Any = "", **data: Any
@@ -152,7 +154,7 @@ class Run:
     def activations(self, *sequences: Any) -> dict[str, np.ndarray]:
         """Returns the activations that docs/analysis.md lists, each with the sequence first.
 
-        It takes either `Samples`, or the three arguments of `predict`, which make one sequence.
+        It takes either `Samples`, or the three arguments of `predict`, which make its `prompt`.
         """
         return self._collect(sequences, "")
 

@@ -15,7 +15,7 @@ from ml_collections import ConfigDict
 from emergent_icl import cache, files, validation
 from emergent_icl import config as settings
 from emergent_icl.analysis import plots
-from emergent_icl.data import pipeline, sampling
+from emergent_icl.data import drawings, pipeline, sampling
 from emergent_icl.data.dataset import Dataset
 from emergent_icl.data.presentation import Presenter, Store
 from emergent_icl.data.sampling import BLOCK_STEPS
@@ -264,6 +264,7 @@ class Experiment:
             "num_labels": network.num_labels,
             "num_symbols": network.num_symbols,
             "training_labels": self.plan.dataset.task.classes.training_labels,
+            "look": drawings.look(self.plan.dataset.bank.items),
             "copied_queries": self.plan.copied_queries,
             "path": str(files.as_path(self.config.data.path)) if self.config.data.path else "",
         }
