@@ -1,5 +1,6 @@
 """Turns a user's own pictures and label names into sequences that a trained model can read."""
 
+import math
 import os
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -24,7 +25,10 @@ def build(
     context_labels: Sequence[Hashable],
     query: Any,
 ) -> Samples:
-    """Numbers the names 0, 1, ... as they first appear, and fills contexts that favour none."""
+    """Returns one sequence if the names can share it evenly, or several that favour no name.
+
+    The names are the classes 0, 1, ... as they first appear, and the first sequence's labels too.
+    """
     given = [name.tolist() if hasattr(name, "tolist") else name for name in context_labels]
     names = list(dict.fromkeys(given))
     require(
@@ -41,38 +45,42 @@ def build(
         f"not {len(given)}.",
     )
     items = _items([*context, query], tuple(item_shape), num_symbols, look)
-    numbers = [names.index(name) for name in given]
-    order = np.array([[*row, len(given)] for row in _contexts(numbers, context_length)])
-    labels = np.array([*numbers, -1], np.int32)[order]
-    title = "your sequence" if len(order) == 1 else "your sequences"
-    return Samples(items[order], labels, labels, title, names)
+    classes = [names.index(name) for name in given]
+    rows = np.array([[*row, len(given)] for row in _contexts(classes, context_length)])
+    shown = np.array([*classes, -1], np.int32)[rows]
+    labels = np.repeat(shown[:1], len(rows), axis=0)
+    title = "your sequence" if len(rows) == 1 else "your sequences"
+    return Samples(items[rows], labels, shown, title, names)
 
 
 def probabilities(logits: np.ndarray, names: Sequence[Any]) -> dict[Any, float]:
-    """Averages a prompt's [sequence, label] logits, and normalises over its label names."""
-    mean = logits[:, : len(names)].mean(0, dtype=np.float64)
+    """Averages each name's logit over a prompt's sequences, and normalises over the names."""
+    by_name = [np.roll(row[: len(names)], turn) for turn, row in enumerate(logits)]
+    mean = np.mean(by_name, axis=0, dtype=np.float64)
     odds = np.exp(mean - mean.max())
     return dict(zip(names, (odds / odds.sum()).tolist()))
 
 
-def _contexts(labels: list[int], length: int) -> list[list[int]]:
-    """Returns rows of `length` indices of examples, in which all labels fare alike.
+def _contexts(classes: list[int], length: int) -> list[list[int]]:
+    """Returns rows of `length` indices of examples, in which all classes fare alike.
 
-    A model favours a label that fills more places, and one with more different examples. So each
-    row takes as many examples of every label as the rarest has, and repeats them. From row to
-    row, a label's examples take turns, and so do the labels for places that are left over.
+    A model favours a class with more places or more different examples, and it favours some
+    labels and places. So a row takes as many examples of each class as the rarest has, and
+    repeats them. The next row takes the next examples, and gives each class the label and the
+    places of the class before it.
     """
-    ways = max(labels) + 1
-    examples = [[i for i, label in enumerate(labels) if label == way] for way in range(ways)]
+    ways = max(classes) + 1
+    examples = [[i for i, own in enumerate(classes) if own == way] for way in range(ways)]
     fewest, most = min(map(len, examples)), max(map(len, examples))
-    turns = 1 if fewest == most else most
-    rounds = ways if length % ways else 1
+    repeats = [(way, rank) for rank in range(fewest) for way in range(ways)]
+    in_order = sorted(repeats, key=lambda place: examples[place[0]][place[1]])
+    places = (in_order + repeats * length)[:length]
+    balanced = fewest == most and length % ways == 0
+    turns = 1 if balanced else ways * math.ceil(most / fewest / ways)
     rows = []
     for turn in range(turns):
-        chosen = [[own[(turn + i) % len(own)] for i in range(fewest)] for own in examples]
-        for first in range(rounds):
-            repeats = [own[i] for i in range(fewest) for own in chosen[first:] + chosen[:first]]
-            rows.append((sorted(repeats) + repeats * length)[:length])
+        moved = [np.roll(own, -turn * fewest) for own in examples]
+        rows.append([int(moved[(way + turn) % ways][rank]) for way, rank in places])
     return rows
 
 

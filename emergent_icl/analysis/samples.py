@@ -30,7 +30,7 @@ class Samples:
       labels: [N, T]. The query's is the right answer, or -1 if that is unknown.
       classes: [N, T]. Items of one class have the same number; an unknown one has -1.
       title: What they are.
-      names: What the labels 0, 1, ... stand for, if they are a user's.
+      names: What the classes 0, 1, ... stand for, if they are a user's.
     """
 
     items: np.ndarray = dataclasses.field(repr=False)
@@ -41,7 +41,9 @@ class Samples:
 
     def label_text(self, row: int, place: int) -> str:
         label = self.labels[row, place]
-        return "?" if label < 0 else plots.plain(self.names[label] if self.names else label)
+        if label < 0:
+            return "?"
+        return plots.plain(self.names[self.classes[row, place]] if self.names else label)
 
     def plot(self) -> plots.Figure:
         """Draws the first 32 sequences. A class that repeats within one has a coloured frame."""
