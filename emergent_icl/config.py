@@ -42,6 +42,7 @@ def defaults() -> ConfigDict:
     data.path = ""
     data.name = ""
     data.split = "train"
+    data.label = ""
     data.image_size = 105
     data.dimensions = 63
     data.epsilon = 0.1

@@ -59,9 +59,19 @@ class Bank:
 def require_memory(shape: Sequence[int], item_bytes: int, remedy: str) -> None:
     """Refuses a bank that will not fit. Placing it on a device may make one copy."""
     needed = 2 * math.prod(map(int, shape)) * item_bytes
-    available = psutil.virtual_memory().available
+    available = _free_bytes()
     require(
         needed <= available,
         f"The data needs {needed / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB is free. "
         f"{remedy}",
     )
+
+
+def _free_bytes() -> int:
+    free = psutil.virtual_memory().available
+    if hasattr(psutil, "RLIMIT_AS"):  # What `ulimit -v` sets, on the systems that enforce it.
+        process = psutil.Process()
+        limit, _ = process.rlimit(psutil.RLIMIT_AS)
+        if limit != psutil.RLIM_INFINITY:
+            return max(0, min(free, limit - process.memory_info().vms))
+    return free

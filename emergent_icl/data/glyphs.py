@@ -4,6 +4,7 @@ import numpy as np
 from PIL import Image, ImageDraw
 
 from emergent_icl.data import pictures
+from emergent_icl.data.bank import require_memory
 
 _CANVAS = 105  # Omniglot's size, so that `data.image_size` means the same for both.
 _STROKES = 3
@@ -32,7 +33,7 @@ def draw(seed: int, character: int, exemplars: int) -> list[Image.Image]:
 def generate(seed: int, characters: int, exemplars: int, size: int) -> np.ndarray:
     """Returns [characters, exemplars, size, size, 1] bytes."""
     remedy = "Lower data.image_size, data.num_classes or data.exemplars."
-    pictures.require_memory((characters, exemplars, size, size), 1, remedy)
+    require_memory((characters, exemplars, size, size), 1, remedy)
     images = (image for c in range(characters) for image in draw(seed, c, exemplars))
     items = pictures.stack(images, characters * exemplars, size)
     return items.reshape(characters, exemplars, size, size, 1)

@@ -1,70 +1,137 @@
 """Turns pictures, however they were saved, into the same square bytes."""
 
-import hashlib
 import io
-from collections.abc import Callable, Iterable
+import warnings
+import zlib
+from collections.abc import Iterable
 
 import numpy as np
-import tqdm
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image
 
-from emergent_icl import cache
-from emergent_icl.data.bank import Bank, require_memory
+from emergent_icl.data import levels
+from emergent_icl.data.bank import require_memory
 from emergent_icl.errors import UserError, require
 
-_DECODING_VERSION = 1  # Part of the cache key: raise it when the same files give other bytes.
+_UPRIGHT = {
+    2: Image.Transpose.FLIP_LEFT_RIGHT,
+    3: Image.Transpose.ROTATE_180,
+    4: Image.Transpose.FLIP_TOP_BOTTOM,
+    5: Image.Transpose.TRANSPOSE,
+    6: Image.Transpose.ROTATE_270,
+    7: Image.Transpose.TRANSVERSE,
+    8: Image.Transpose.ROTATE_90,
+}
+_DAMAGE = (OSError, ValueError, SyntaxError, Image.DecompressionBombError)
 
-Encoded = tuple[str, str, bytes]  # A picture's class, its own name and its file's content.
+# Pillow warns of each damaged tag, and we need only the orientation.
+warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
 
 
 def decode(content: bytes, name: str) -> Image.Image:
+    return normalize(load(content, name))
+
+
+def load(content: bytes, name: str) -> Image.Image:
+    """Returns a file's picture as it is stored."""
     try:
-        return normalize(Image.open(io.BytesIO(content)))
+        try:
+            return _load(content)
+        except _DAMAGE:
+            return _load(_without_metadata(content))
     except Image.UnidentifiedImageError:
         raise UserError(f"{name} is not a readable image. Convert it or remove it.") from None
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+    except _DAMAGE as error:
         raise UserError(f"{name} is not a readable image ({error}). Repair or remove it.") from None
 
 
-def from_array(array: np.ndarray) -> Image.Image:
+def _load(content: bytes) -> Image.Image:
+    image = Image.open(io.BytesIO(content))
+    image.load()
+    return image
+
+
+def _without_metadata(content: bytes) -> bytes:
+    """Drops the parts of a PNG or JPEG that hold no pixels; Pillow refuses damage to any."""
+    kept, at = [], 0
+    if content.startswith(b"\x89PNG"):
+        kept, at = [content[:8]], 8
+        while at + 12 <= len(content):
+            chunk = content[at : at + 12 + int.from_bytes(content[at : at + 4])]
+            kind, whole = chunk[4:8], zlib.crc32(chunk[4:-4]) == int.from_bytes(chunk[-4:])
+            if kind[:1].isupper() or kind == b"tRNS" or (kind == b"eXIf" and whole):
+                kept.append(chunk)
+            at += len(chunk)
+    elif content.startswith(b"\xff\xd8"):
+        kept, at = [content[:2]], 2
+        while b"\xff\xe0" <= content[at : at + 2] <= b"\xff\xef":
+            segment = content[at : at + 2 + int.from_bytes(content[at + 2 : at + 4])]
+            if segment[4:].startswith((b"Exif\0\0II*\0", b"Exif\0\0MM\0*", b"Adobe")):
+                kept.append(segment)  # Orientation and colour space.
+            at += len(segment)
+    return b"".join([*kept, content[at:]])
+
+
+def from_array(array: np.ndarray, scale: levels.Range | None = None) -> Image.Image:
     """Reads [H, W] or [H, W, 1 to 4 channels] as a picture."""
-    array = as_bytes(array)
     require(
         array.ndim == 2 or (array.ndim == 3 and array.shape[2] <= 4),
         f"An image must be [height, width] or [height, width, channels], not {list(array.shape)}.",
     )
+    array = levels.as_bytes(array, scale or _own_scale(array))
     return normalize(Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array))
 
 
-def as_bytes(array: np.ndarray) -> np.ndarray:
-    """Scales pixels to 0-255. Floats, booleans and zero-or-one integers have white at 1."""
-    low, high = array.min(), array.max()
-    white = 1 if array.dtype.kind == "f" or high <= 1 else 255
+def _own_scale(array: np.ndarray) -> levels.Range:
+    """The range of a picture that comes without a data set."""
+    low, high = float(array.min()), float(array.max())
     require(
-        low >= 0 and high <= white,
-        f"Pixels must be floats in [0, 1] or integers in [0, 255]; these are {array.dtype} "
-        f"from {low} to {high}.",
+        low >= 0 and np.isfinite(high),
+        f"Pixels must be finite and not negative, such as floats in [0, 1] or integers in "
+        f"[0, 255]; these are {array.dtype} from {low:g} to {high:g}.",
     )
-    if white == 255:
-        return array.astype(np.uint8, copy=False)
-    return np.rint(array * np.float32(255)).astype(np.uint8)
+    return levels.usual(high)
 
 
-def normalize(image: Image.Image) -> Image.Image:
-    """Returns the picture upright and on white: mode L if it is grey, otherwise RGB."""
-    image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):  # 16-bit grey, which Pillow's conversion would clip.
-        image = Image.fromarray(as_bytes(np.asarray(image) / 65535))
-    elif image.mode == "F":
-        image = Image.fromarray(as_bytes(np.asarray(image)))
+def is_deep(image: Image.Image) -> bool:
+    """Whether its values can exceed a byte, so that Pillow's conversions would clip them."""
+    return image.mode.startswith(("I", "F"))
+
+
+def normalize(image: Image.Image, scale: levels.Range | None = None) -> Image.Image:
+    """Returns the picture upright and on white: mode L if it is grey, otherwise RGB.
+
+    Args:
+      image: In any of Pillow's modes.
+      scale: The values of black and white in the data set that it belongs to, if any.
+    """
+    image = _upright(image)
+    if is_deep(image):
+        return from_array(np.asarray(image), scale)
     if image.has_transparency_data:
         white = Image.new("RGBA", image.size, "white")
         image = Image.alpha_composite(white, image.convert("RGBA"))
-    if image.mode in ("1", "L"):
-        return image.convert("L")
-    image = image.convert("RGB")
-    red, green, blue = image.split()
-    return red if red.tobytes() == green.tobytes() == blue.tobytes() else image
+    if image.mode == "1":
+        image = image.convert("L")
+    elif image.mode != "L":
+        image = image.convert("RGB")
+        red, green, blue = image.split()
+        if red.tobytes() == green.tobytes() == blue.tobytes():
+            image = red
+    return image if scale in (None, levels.BYTES) else from_array(np.asarray(image), scale)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    image.load()  # Which turns a TIFF by itself.
+    try:
+        turn = _UPRIGHT.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # Damaged EXIF data raises errors of many types.
+        return image
+    if turn is None:
+        return image
+    turned = image.transpose(turn)
+    for key in ("exif", "xmp", "XML:com.adobe.xmp", "Raw profile type exif"):
+        turned.info.pop(key, None)  # Or it would be turned again if normalised twice.
+    return turned
 
 
 def resize(image: Image.Image, size: int) -> np.ndarray:
@@ -83,57 +150,12 @@ def stack(images: Iterable[Image.Image], count: int, size: int) -> np.ndarray:
     # Aligned to 64 bytes, so that JAX on a CPU uses this memory and makes no copy.
     spare = np.empty(count * size * size + 64, np.uint8)
     items = spare[-spare.ctypes.data % 64 :][: count * size * size].reshape(count, size, size, 1)
+    index = -1
     for index, image in enumerate(images):
         pixels = resize(image, size)
         if pixels.shape[-1] > items.shape[-1]:
             require_room(count, size, 3)
             items = np.repeat(items, 3, axis=-1)
         items[index] = pixels
+    require(index + 1 == count, f"The data should hold {count:,} images, but has {index + 1:,}.")
     return items
-
-
-def bank_of(read: Callable[[], tuple[int, Iterable[Encoded]]], digest: str, size: int) -> Bank:
-    """Builds a bank from encoded pictures, or takes it from the cache.
-
-    Args:
-      read: Returns the number of pictures, and the pictures in any order.
-      digest: A hash of the files that `read` reads.
-      size: The side of the resized images.
-    """
-    key = f"{digest}-{size}-v{_DECODING_VERSION}-pillow{Image.__version__}"
-    arrays = cache.arrays(key, lambda: _decode_all(*read(), size))
-    return Bank(arrays["items"], arrays["sizes"], arrays["names"].tolist())
-
-
-def _decode_all(count: int, encoded: Iterable[Encoded], size: int) -> cache.Arrays:
-    """Orders exemplars and characters by hashes of their full-size pixels.
-
-    So neither file names, nor the order of reading, nor `size` decides which characters are held
-    out or which exemplar comes first.
-    """
-    members: dict[str, list[tuple[bytes, int]]] = {}
-
-    def images() -> Iterable[Image.Image]:
-        shown = tqdm.tqdm(encoded, "Reading images", count, leave=False, disable=None)
-        for index, (character, name, content) in enumerate(shown):
-            image = decode(content, name)
-            pixels = hashlib.sha256(repr(image.size).encode() + image.tobytes()).digest()
-            members.setdefault(character, []).append((pixels, index))
-            yield image
-
-    items = stack(images(), count, size)
-    by_content: dict[bytes, str] = {}
-    for character, exemplars in members.items():
-        exemplars.sort()
-        twin = by_content.setdefault(b"".join(pixels for pixels, _ in exemplars), character)
-        require(
-            twin == character,
-            f"Classes {twin} and {character} hold the same pictures, so one could be trained on "
-            "and the other held out. Remove one.",
-        )
-    names = [by_content[content] for content in sorted(by_content)]
-    order = np.array([index for name in names for _, index in members[name]])
-    sizes = [len(members[name]) for name in names]
-    for row in range(size):  # A row of pixels at a time, which needs no second bank.
-        items[:, row] = items[order, row]
-    return {"items": items, "sizes": np.array(sizes), "names": np.array(names)}

@@ -1,35 +1,18 @@
 import io
+import os
 import shutil
 import zipfile
+import zlib
 
 import numpy as np
+import psutil
 import pytest
-from PIL import Image
+from PIL import Image, ImageOps
 
-import emergent_icl
 from emergent_icl import cache
-from emergent_icl.data import bank, pipeline, sources
+from emergent_icl.data import bank, pictures
 from emergent_icl.errors import UserError
-
-
-def read(source, path="", **data):
-    data = {"source": source, "path": str(path), "image_size": 8} | data
-    config = emergent_icl.get_config("paper", {f"data.{key}": value for key, value in data.items()})
-    return sources.SOURCES[source](config.data)
-
-
-def assert_same(first, second):
-    np.testing.assert_array_equal(first.items, second.items)
-    np.testing.assert_array_equal(first.sizes, second.sizes)
-
-
-def drawing(seed):
-    return np.where(np.random.default_rng(seed).random((16, 24)) < 0.3, 0, 255).astype(np.uint8)
-
-
-def put(path, image, **options):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    image.save(path, **options)
+from tests.data.inputs import assert_same, drawing, put, read
 
 
 @pytest.fixture
@@ -77,15 +60,6 @@ def test_an_unreadable_image_is_named(clean, name):
         read("folder", clean)
 
 
-def test_one_class_in_two_splits_is_refused_but_namesakes_are_not(clean):
-    shutil.move(clean / "a", clean / "Train/owl")
-    shutil.move(clean / "b", clean / "greek/owl")
-    assert len(read("folder", clean).sizes) == 3
-    shutil.move(clean / "greek", clean / "val")
-    with pytest.raises(UserError, match="one class in two splits"):
-        read("folder", clean)
-
-
 def test_a_copied_class_is_refused(clean):
     shutil.copytree(clean / "a", clean / "a copy")
     with pytest.raises(UserError, match="hold the same pictures"):
@@ -110,112 +84,10 @@ def test_data_too_large_for_memory_is_refused_with_its_size(clean):
         read("folder", clean, image_size=1_000_000)
 
 
-def test_arrays_of_images_and_of_vectors(tmp_path):
-    images = np.stack([drawing(seed) for seed in range(6)]).reshape(3, 2, 16, 24)
-    np.save(tmp_path / "bytes.npy", images)
-    np.savez_compressed(tmp_path / "floats.npz", anything=images[..., None].repeat(3, -1) / 255)
-    assert_same(read("array", tmp_path / "floats.npz"), read("array", tmp_path / "bytes.npy"))
-    vectors = np.random.default_rng(0).normal(size=(3, 2, 7))
-    np.save(tmp_path / "vectors.npy", vectors)
-    found = read("array", tmp_path / "vectors.npy")
-    np.testing.assert_allclose(found.items, vectors.reshape(6, 7), rtol=1e-6)
-
-
-@pytest.mark.parametrize(
-    ("array", "message"),
-    [
-        (np.array([[[{}]]], object), "Pickled objects are never loaded"),
-        (np.zeros((3, 4)), r"\[classes, exemplars, features\]"),
-        (np.full((1, 2, 4), np.nan), "NaN"),
-        (np.full((1, 2, 6, 6), -1.0), r"floats in \[0, 1\]"),
-        (np.zeros((1, 28, 28), np.uint8), "flat list of images"),
-        (np.zeros((1, 32, 32, 3)), "flat list of images"),
-        (np.zeros((2, 3, 4)), "repeats a class"),
-    ],
-)
-def test_bad_arrays_are_refused(tmp_path, array, message):
-    np.save(tmp_path / "bad.npy", array)
-    with pytest.raises(UserError, match=message):
-        read("array", tmp_path / "bad.npy")
-
-
 def test_more_glyphs_leave_the_first_as_they_were():
     few, more = (read("glyphs", num_classes=n, holdout_classes=2, exemplars=n) for n in (3, 6))
     np.testing.assert_array_equal(few.items.reshape(5, 3, -1), more.items.reshape(8, 6, -1)[:5, :3])
     assert len({item.tobytes() for item in more.items}) == 48
-
-
-def test_any_labelled_tfds_data_set_equals_its_folder(tmp_path):
-    pipeline.tensorflow()
-    import tensorflow_datasets as tfds
-
-    pixels = np.random.default_rng(0).integers(256, size=(7, 12, 12, 3), dtype=np.uint8)
-
-    class ColourTiles(tfds.core.GeneratorBasedBuilder):
-        VERSION = tfds.core.Version("1.0.0")
-
-        def _info(self):
-            features = {
-                "image": tfds.features.Image(),
-                "label": tfds.features.ClassLabel(num_classes=3),
-            }
-            return tfds.core.DatasetInfo(
-                builder=self, features=tfds.features.FeaturesDict(features)
-            )
-
-        def _split_generators(self, _):
-            return {"train": self._generate_examples()}
-
-        def _generate_examples(self):
-            return ((i, {"image": image, "label": i % 3}) for i, image in enumerate(pixels))
-
-    for index, image in enumerate(pixels):
-        put(tmp_path / f"folder/{index % 3}/{index}.png", Image.fromarray(image))
-    found = read("tfds", tmp_path / "tfds", name="colour_tiles")
-    assert found.items.shape == (7, 8, 8, 3)
-    assert_same(found, read("folder", tmp_path / "folder"))
-    with pytest.raises(UserError, match="data.split='test': choose from train"):
-        read("tfds", tmp_path / "tfds", name="colour_tiles", split="test")
-
-
-def test_a_failed_download_says_what_would_work(tmp_path, monkeypatch):
-    pipeline.tensorflow()
-    import tensorflow_datasets as tfds
-
-    def offline(*_, **__):
-        raise ConnectionError("no route")
-
-    monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    monkeypatch.setattr(tfds.core.DatasetBuilder, "download_and_prepare", offline)
-    with pytest.raises(UserError, match=r"could not be downloaded.*TFDS_DATA_DIR.*data\.path"):
-        read("omniglot")
-
-
-def test_a_download_gives_up_after_a_few_tries(tmp_path, monkeypatch):
-    pipeline.tensorflow()
-    import tensorflow_datasets as tfds
-    import urllib3
-
-    tries = []
-
-    def refuse(*_):
-        tries.append(1)
-        raise urllib3.exceptions.ConnectTimeoutError
-
-    class FarTiles(tfds.core.GeneratorBasedBuilder):
-        VERSION = tfds.core.Version("1.0.0")
-        _generate_examples = None
-
-        def _info(self):
-            return tfds.core.DatasetInfo(builder=self)
-
-        def _split_generators(self, manager):
-            manager.download("http://127.0.0.1:1/tiles.zip")
-
-    monkeypatch.setattr(urllib3.connection.HTTPConnection, "connect", refuse)
-    with pytest.raises(UserError, match="could not be downloaded"):
-        read("tfds", tmp_path, name="far_tiles")
-    assert len(tries) == 4
 
 
 def test_a_partial_omniglot_does_not_stand_in_for_the_whole(clean, tmp_path):
@@ -250,3 +122,128 @@ def test_a_zip_inside_a_folder_is_opened(clean):
     shutil.rmtree(clean / "c")
     (clean / "c.ZIP").write_bytes(buffer.getvalue())
     assert_same(read("folder", clean), expected)
+
+
+def test_side_files_never_stop_a_load(clean):
+    expected = read("folder", clean)
+    side = {
+        "a/0.json": b"{}",
+        "a/0.xml": b"<annotation/>",
+        "logo.svg": b"<svg/>",
+        "a/README": b"BMW owners drew these, some years ago, and they are free to use.",
+        "a/LICENSE": b"P1 is the first clause.",
+        "features.hdf": b"\x89HDF\r\n\x1a\n" + bytes(100),
+        "notes.zip": b"not a zip",
+    }
+    for name, content in side.items():
+        (clean / name).write_bytes(content)
+    np.save(clean / "a/boxes.npy", np.zeros(4))
+    (clean / "a/latest").symlink_to("nowhere")
+    (clean / "a/up").symlink_to("..")
+    os.mkfifo(clean / "a/pipe")
+    assert_same(read("folder", clean), expected)
+
+
+def test_a_broken_zip_of_pictures_is_named(clean, tmp_path):
+    whole = shutil.make_archive(str(tmp_path / "d"), "zip", clean / "c")
+    with open(whole, "rb") as file:
+        (clean / "d.zip").write_bytes(file.read()[:200])
+    with pytest.raises(UserError, match="clean/d.zip is not a readable zip"):
+        read("folder", clean)
+
+
+def segment(marker, payload):
+    return bytes([0xFF, marker]) + (len(payload) + 2).to_bytes(2) + payload
+
+
+def chunk(kind, payload, damage=0):
+    check = zlib.crc32(kind + payload) ^ damage
+    return len(payload).to_bytes(4) + kind + payload + check.to_bytes(4)
+
+
+@pytest.mark.filterwarnings("ignore:Corrupt EXIF")
+@pytest.mark.parametrize(
+    ("form", "metadata"),
+    [
+        ("JPEG", segment(0xE1, b"Exif\0\0garbage, and more of it")),
+        ("JPEG", segment(0xE1, b"Exif\0\0II*\0\x08\0\0\0\xff\xff\x12\x01")),
+        ("JPEG", segment(0xE2, b"ICC_PROFILE\0")),
+        ("JPEG", segment(0xE0, b"JFIF\0")),
+        ("PNG", chunk(b"eXIf", b"garbage, and more of it")),
+        ("PNG", chunk(b"iCCP", b"name\0\x07garbage")),
+        ("PNG", chunk(b"tEXt", b"Comment\0edited", damage=1)),
+        ("PNG", chunk(b"zTXt", b"XMP\0\0" + zlib.compress(bytes(2**21)))),
+    ],
+    ids=range(8),
+)
+def test_damaged_metadata_changes_nothing(form, metadata):
+    buffer = io.BytesIO()
+    Image.fromarray(drawing(0)).save(buffer, form)
+    whole, at = buffer.getvalue(), {"JPEG": 2, "PNG": 33}[form]
+    damaged = whole[:at] + metadata + whole[at:]
+    assert pictures.decode(damaged, "x").tobytes() == Image.open(buffer).tobytes()
+
+
+@pytest.mark.parametrize("orientation", range(1, 9))
+def test_every_orientation_is_undone_once(orientation):
+    exif, buffer = Image.Exif(), io.BytesIO()
+    exif[0x0112] = orientation
+    Image.fromarray(drawing(0)).save(buffer, "PNG", exif=exif)
+    found = pictures.normalize(pictures.decode(buffer.getvalue(), "x"))
+    np.testing.assert_array_equal(found, ImageOps.exif_transpose(Image.open(buffer)))
+
+
+def shaded(root, convert=lambda pixels: pixels):
+    """Three classes of three pictures, of which the last is dark."""
+    pixels = np.random.default_rng(0).integers(256, size=(9, 8, 8), dtype=np.uint8)
+    pixels[0, 0, :2], pixels[8] = (0, 255), pixels[8] // 128
+    for index, picture in enumerate(pixels):
+        put(root / f"{index % 3}/{index}.tif", Image.fromarray(convert(picture)))
+    return root
+
+
+@pytest.mark.parametrize(
+    ("dtype", "black", "white"),
+    [
+        *(("uint16", 0, white) for white in (255, 1023, 4095, 65535)),
+        *(("int32", 0, white) for white in (255, 65535, 10**6)),
+        *(("float32", *ends) for ends in ((0, 1), (0, 255), (-1, 1), (0, 16), (0, 0.01))),
+    ],
+)
+def test_the_range_of_pixels_comes_from_all_their_values(tmp_path, dtype, black, white):
+    def convert(pixels):
+        values = black + pixels / 255 * (white - black)
+        return (values if dtype == "float32" else np.rint(values)).astype(dtype)
+
+    expected = read("folder", shaded(tmp_path / "bytes"))
+    assert expected.items.max((1, 2, 3)).min() == 1
+    assert_same(read("folder", shaded(tmp_path / "deep", convert)), expected)
+
+
+def test_masks_of_zeros_and_ones_are_black_and_white(tmp_path):
+    masks = read("folder", shaded(tmp_path / "masks", lambda pixels: pixels % 2))
+    assert_same(masks, read("folder", shaded(tmp_path / "bytes", lambda pixels: pixels % 2 * 255)))
+
+
+def test_one_dark_deep_picture_among_bytes_stays_dark(tmp_path):
+    def widen_the_dark(pixels):
+        return pixels.astype(np.uint16) * 257 if pixels.max() == 1 else pixels
+
+    mixed = read("folder", shaded(tmp_path / "mixed", widen_the_dark))
+    assert_same(mixed, read("folder", shaded(tmp_path / "bytes")))
+
+
+def test_a_picture_whose_range_would_blank_the_rest_is_named(tmp_path):
+    shaded(tmp_path, lambda pixels: (pixels / 255).astype(np.float32))
+    put(tmp_path / "0/bright.tif", Image.fromarray(drawing(0).astype(np.float32)))
+    with pytest.raises(UserError, match=r"to 255 in .*bright.tif.* 9 of 10 pictures are blank"):
+        read("folder", tmp_path)
+
+
+@pytest.mark.skipif(not hasattr(psutil, "RLIMIT_AS"), reason="no limit on address space")
+def test_a_limit_on_address_space_counts_as_memory(monkeypatch):
+    limit = psutil.Process().memory_info().vms + 10**8
+    monkeypatch.setattr(psutil.Process, "rlimit", lambda *_: (limit, limit))
+    bank.require_memory([10**6], 1, "")
+    with pytest.raises(UserError, match="needs 0.2 GB of memory and 0.1 GB is free"):
+        bank.require_memory([10**8], 1, "")
