@@ -6,6 +6,9 @@ from collections.abc import Hashable, Sequence
 from emergent_icl.errors import UserError
 
 _MOST_SHARED = 1 / 4  # Classes that share more than this have one subject.
+# Rarer repeats within classes change no score, and leaving them keeps published data whole:
+# Omniglot has one among its 32,460 drawings.
+_HARMLESS_REPEATS = 1 / 10_000
 
 
 def distinct(
@@ -28,7 +31,13 @@ def distinct(
         if not kept[name] or len(own) - len(kept[name]) > max(1, _MOST_SHARED * len(own)):
             raise _overlap(name, members)
     notes = []
-    if repeats := len(classes) - sum(map(len, members.values())):
+    repeats = len(classes) - sum(map(len, members.values()))
+    if repeats <= _HARMLESS_REPEATS * len(classes):
+        kept = {name: [] for name in members}
+        for index, (name, content) in enumerate(zip(classes, contents)):
+            if owners[content] == 1:
+                kept[name].append(index)
+    else:
         notes.append(f"Left out {repeats:,} item(s) that copy another of their class.")
     if shared := sum(count > 1 for count in owners.values()):
         example = next(name for name, own in members.items() if len(own) > len(kept[name]))

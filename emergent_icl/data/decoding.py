@@ -149,4 +149,5 @@ def _members(reading: _Reading) -> tuple[dict[str, list[int]], list[str]]:
         [reading.classes[index] for index in order],
         [best.get(hashes[index], hashes[index]) for index in order],
     )
-    return {name: [order[at] for at in kept] for name, kept in members.items()}, notes
+    indices = {name: [order[at] for at in kept] for name, kept in members.items()}
+    return {name: sorted(own, key=hashes.__getitem__) for name, own in indices.items()}, notes

@@ -88,6 +88,8 @@ def _tolerance(copy: Saving, original: Saving) -> float:
     to_scale = abs(width * full_height - height * full_width) <= max(original.size)
     if not to_scale and width != height:  # A copy keeps its proportions, or is made square.
         return 0
+    if min(copy.size) < _SIDE:  # Too little is left to tell a copy from a similar picture.
+        return 0
     if copy == original:
         return 0 if copy.lossless else _SAVED_AGAIN
     return _RESIZED if copy.lossless and original.lossless else _COMPRESSED
@@ -99,9 +101,10 @@ def _pairs(savings: list[Saving], sketches: list[bytes]) -> Iterator[tuple[int, 
 
     fine = _unit(np.frombuffer(b"".join(sketches), np.uint8).reshape(len(sketches), -1))
     coarse = _unit(fine.reshape(-1, _SIDE // 2, 2, _SIDE // 2, 2).sum((2, 4)))
-    # An approximate search, as an exact one would take quadratic time in these 16 dimensions.
+    # The search loosens as data grows: an exact one takes quadratic time in these 16 dimensions.
+    slack = min(4, len(sketches) / 10_000)
     _, neighbours = spatial.KDTree(coarse).query(
-        coarse, _NEIGHBOURS, eps=2, distance_upper_bound=_SKETCH_TOLERANCE
+        coarse, _NEIGHBOURS, eps=slack, distance_upper_bound=_SKETCH_TOLERANCE
     )
     earlier = neighbours < np.arange(len(sketches))[:, None]
     for rank in np.flatnonzero(earlier.any(1)):
@@ -112,7 +115,7 @@ def _pairs(savings: list[Saving], sketches: list[bytes]) -> Iterator[tuple[int, 
             if distance < (_SKETCH_TOLERANCE if tolerance > _SAVED_AGAIN else tolerance):
                 near.append((distance, other))
         for _, other in sorted(near)[:_TRIED]:
-            yield rank, other
+            yield int(rank), int(other)
 
 
 def _unit(sketches: np.ndarray) -> np.ndarray:

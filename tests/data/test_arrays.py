@@ -125,3 +125,10 @@ def test_grouped_vectors_load_and_the_user_can_say_that_they_are_meant(load):
 def test_an_item_in_two_classes_leaves_both(load):
     found = load(x=GREY[[*range(11), 0]], y=[*LABELS, 1])
     np.testing.assert_array_equal(found.items[..., 0], GREY[BY_CLASS[1:]])
+
+
+@pytest.mark.parametrize(("repeats", "kept"), [(1, 10_000), (2, 9_998)])
+def test_only_very_rare_repeats_stay(load, repeats, kept):
+    vectors = np.arange(10_000.0).reshape(100, 100, 1)
+    vectors[:repeats, 1] = vectors[:repeats, 0]
+    assert len(load(a=vectors).items) == kept
