@@ -14,7 +14,7 @@ import numpy as np
 from PIL import Image
 
 from benchmarks import timing
-from emergent_icl.training.rundir import RunDir
+from emergent_icl.runs.directory import RunDir
 
 PRODUCT = ("-m", "emergent_icl")
 

@@ -7,8 +7,8 @@ Its 500,000 steps need an accelerator; docs/performance.md gives the cost of one
 
 from ml_collections import ConfigDict
 
-from emergent_icl import config
+from emergent_icl import settings
 
 
 def get_config() -> ConfigDict:
-    return config.defaults()
+    return settings.defaults()

@@ -7,7 +7,7 @@ About two minutes on two cores. `icl/accuracy` rises from step 1,000 to 3,000, a
 
 from ml_collections import ConfigDict
 
-from emergent_icl import config as settings
+from emergent_icl import settings
 
 
 def get_config() -> ConfigDict:

@@ -8,11 +8,29 @@ from typing import TYPE_CHECKING, Any
 from emergent_icl.errors import DivergedError, UserError
 
 if TYPE_CHECKING:
-    from emergent_icl.analysis.run import Run, load
-    from emergent_icl.config import get_config
-    from emergent_icl.training.experiment import Experiment
+    from emergent_icl.analysis.run import Run, load, pretrained
+    from emergent_icl.analysis.samples import Samples
+    from emergent_icl.settings import declare
+    from emergent_icl.tasks.hooks import HOOKS
+    from emergent_icl.tasks.objectives import LOSSES, METRICS
+    from emergent_icl.training.configs import get_config
+    from emergent_icl.training.experiment import CALLBACKS, Experiment
 
-__all__ = ["DivergedError", "Experiment", "Run", "UserError", "get_config", "load"]
+__all__ = [
+    "CALLBACKS",
+    "HOOKS",
+    "LOSSES",
+    "METRICS",
+    "DivergedError",
+    "Experiment",
+    "Run",
+    "Samples",
+    "UserError",
+    "declare",
+    "get_config",
+    "load",
+    "pretrained",
+]
 
 # In a checkout, the `configs` and `launch` subpackages lie beside this package.
 _ROOT = pathlib.Path(__file__).resolve().parent.parent
@@ -24,14 +42,22 @@ os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
 # Imported on first use, so that `--help` does not wait for JAX.
 _HOMES = {
+    "CALLBACKS": "training.experiment",
     "Experiment": "training.experiment",
+    "HOOKS": "tasks.hooks",
+    "LOSSES": "tasks.objectives",
+    "METRICS": "tasks.objectives",
     "Run": "analysis.run",
-    "get_config": "config",
+    "Samples": "analysis.samples",
+    "declare": "settings",
+    "get_config": "training.configs",
     "load": "analysis.run",
+    "pretrained": "analysis.run",
 }
 
 
 def __getattr__(name: str) -> Any:
     if name not in _HOMES:
         raise AttributeError(f"module 'emergent_icl' has no attribute {name!r}")
+    importlib.import_module("emergent_icl.training.configs")  # Declares the package's settings.
     return getattr(importlib.import_module(f"emergent_icl.{_HOMES[name]}"), name)

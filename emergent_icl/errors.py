@@ -12,6 +12,14 @@ class UserError(ValueError):
     """A setting, path or input that cannot work. The message says what would."""
 
 
+class LeftOutError(UserError):
+    """An evaluator has nothing to ask of this run, which goes on without it."""
+
+
+class UnsolvableError(UserError):
+    """No model could answer an evaluator's questions, so its score would mislead."""
+
+
 class DivergedError(ArithmeticError):
     """The loss or the parameters stopped being finite."""
 

@@ -11,9 +11,12 @@ import emergent_icl
 from emergent_icl import cli
 from emergent_icl.data.bank import Bank
 from emergent_icl.data.classes import split
-from emergent_icl.data.sequences import Task
-from emergent_icl.training import checkpoints
-from emergent_icl.training.rundir import RunDir
+from emergent_icl.data.sequences import Sampler
+from emergent_icl.runs import checkpoints
+from emergent_icl.runs.directory import RunDir
+from emergent_icl.training.devices import Devices
+from emergent_icl.training.setup import Setup
+from emergent_icl.training.workshop import Workshop
 
 ROOT = pathlib.Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "emergent_icl"]
@@ -50,7 +53,11 @@ def task(characters=60, drawings=20, **data):
     data = {"augment": False, "num_classes": 40, "holdout_classes": 10, "common_classes": 12} | data
     config = emergent_icl.get_config("quick", {f"data.{key}": value for key, value in data.items()})
     bank = Bank.of(np.zeros((characters, drawings, 1), np.float32))
-    return Task(split(bank, config.data), config.data)
+    return Sampler(split(bank, config.data), config.data)
+
+
+def setup(config):
+    return Setup.of(config, Workshop(Devices.each()[0]))
 
 
 def train(config, workdir):

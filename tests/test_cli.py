@@ -15,9 +15,9 @@ from tests import helpers
         ("--config.model.heads=3", "model.width=8 must be a multiple of model.heads=3"),
         ("--config.data.p_burst=1", "no setting data.p_burst. Did you mean data.p_bursty?"),
         ("--config.steps=1e3", "steps"),
-        ("--config.steps=0", "steps=0 must be 1 or more"),
+        ("--config.steps=0", "steps=0 must be between 1 and"),
         ("--workdr=x", "no flag --workdr. Did you mean workdir?"),
-        ("--config=quik", "neither a file nor one of: quick, paper"),
+        ("--config=quik", "neither a file nor one of: "),
         ("--config.data.source=omniglot --config.data.path=nowhere", "nowhere does not exist"),
         ("--config.data.path=nowhere", "data.source=glyphs does not read data.path"),
         ("--config.data.source=mnist", "Choose from: omniglot"),
@@ -76,9 +76,10 @@ def test_sample_writes_indices_and_pictures(tmp_path):
 
 def test_help_needs_no_jax_and_report_no_tensorflow(tmp_path):
     script = (
-        "import sys; from emergent_icl import cli; cli.run(['train', '--help']); "
-        "print('jax' in sys.modules); cli.run(['report', '--workdir=.']); "
+        "import sys; from emergent_icl import cli; cli.run(['--help']); "
+        "print('jax' in sys.modules); cli.run(['train', '--help']); "
+        "cli.run(['report', '--workdir=.']); "
         "print('tensorflow' in sys.modules)"
     )
     output, _ = helpers.finish(helpers.spawn(script, command=[sys.executable, "-c"], cwd=tmp_path))
-    assert "data.p_bursty" in output and output.endswith("False\nFalse\n")
+    assert "data.p_bursty" in output and output.split().count("False") == 2

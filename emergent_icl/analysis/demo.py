@@ -1,10 +1,10 @@
 """The paper's central result in a minute or so, on generated glyphs."""
 
-from emergent_icl import config as settings
 from emergent_icl import files
-from emergent_icl.analysis import figures, plots, results
-from emergent_icl.training import scheduler, sweeps
-from emergent_icl.training.rundir import Row
+from emergent_icl.analysis import figures, results
+from emergent_icl.runs import plots
+from emergent_icl.runs.checkpoints import Row
+from emergent_icl.training import configs, scheduler, sweeps
 
 # Five shaky copies of each glyph: few enough to memorise, and the query is never in its context.
 SWEEP = sweeps.Sweep(
@@ -26,7 +26,7 @@ SWEEP = sweeps.Sweep(
 
 def run(workdir: files.PathLike) -> str:
     """Trains both models, saves their curves, and says what each learned."""
-    scheduler.run([sweeps.plan("demo", SWEEP, settings.get_config("quick"), seeds=1)], workdir)
+    scheduler.run([sweeps.plan("demo", SWEEP, configs.get_config("quick"), seeds=1)], workdir)
     (study,) = (study for study in results.collect(workdir) if study.name == "demo")
     path, figure = files.as_path(workdir) / "curves.png", figures.draw(study)
     assert figure is not None

@@ -9,8 +9,8 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from emergent_icl.analysis import plots
 from emergent_icl.analysis.results import Result, Study
+from emergent_icl.runs import plots
 
 
 def draw(study: Study) -> plots.Figure | None:

@@ -7,26 +7,21 @@ from collections.abc import Mapping
 import numpy as np
 from ml_collections import ConfigDict
 
-from emergent_icl import config as settings
 from emergent_icl import files
-from emergent_icl.analysis import plots
 from emergent_icl.data import classes, sampling
-from emergent_icl.data.bank import Bank
-from emergent_icl.data.sequences import Task
+from emergent_icl.data.dataset import Dataset
 from emergent_icl.errors import UserError, require
+from emergent_icl.runs import plots
 
-_BLOCKS = 64  # With batches of 32, a quarter of a million sequences.
+_ITEMS = 2_000_000
 
 
 def sampled_marginal(config: ConfigDict) -> np.ndarray:
     """Returns each training class's share of the items that the sampler draws, by rank."""
     # Which classes are drawn does not depend on what they look like, so no data is read.
-    blank = {"data.augment": False, "data.separate_exemplars": False, "data.exemplars": 0}
-    data = settings.changed(config, blank).data
-    bank = Bank.of(np.zeros((data.num_classes + data.holdout_classes, 1, 1), np.float32))
-    task = Task(classes.split(bank, data), data)
-    blocks = (sampling.training_block(task, config.seed, 32, index) for index in range(_BLOCKS))
-    counts = sum(np.bincount(block.classes.ravel(), minlength=len(bank.sizes)) for block in blocks)
+    task, rng = Dataset.blank(config.data).task, np.random.default_rng(config.seed)
+    drawn = sampling.training_sequences(rng, task, _ITEMS // task.length).classes
+    counts = np.bincount(drawn.ravel(), minlength=len(task.classes.label))
     return np.asarray(counts)[task.classes.training] / np.sum(counts)
 
 

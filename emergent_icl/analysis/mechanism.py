@@ -10,9 +10,9 @@ Attention is [N sequences, L layers, H heads, S from, S to]. Image i is token 2i
 import numpy as np
 import pandas as pd
 
-from emergent_icl.analysis import plots
 from emergent_icl.analysis.samples import Samples, draw_item
 from emergent_icl.errors import require
+from emergent_icl.runs import plots
 
 
 def previous_token_scores(attention: np.ndarray) -> np.ndarray:

@@ -45,7 +45,9 @@ def trace(image: Image.Image) -> Strokes | None:
     width, height = (max(1, round(length * side / max(image.size))) for length in image.size)
     image = image.resize((width, height), Image.Resampling.BILINEAR, reducing_gap=2)
     ink = _ink(np.atleast_3d(np.asarray(image, np.float32)))
-    strongest = np.quantile(ink, 1 - 0.25 * side / ink.size, method="lower") if ink.size > side else 0
+    strongest = (
+        np.quantile(ink, 1 - 0.25 * side / ink.size, method="lower") if ink.size > side else 0
+    )
     grain = np.median(np.abs(ink))
     if strongest <= max(8 * grain, 0.02):
         return None

@@ -9,10 +9,10 @@ from typing import Any
 import jinja2
 import pandas as pd
 
-from emergent_icl import config as settings
-from emergent_icl import files
-from emergent_icl.analysis import figures, frequencies, plots, results, verdicts
+from emergent_icl import files, settings
+from emergent_icl.analysis import figures, frequencies, results, verdicts
 from emergent_icl.analysis.results import Study
+from emergent_icl.runs import plots
 
 
 def write(workdir: files.PathLike, corpus: files.PathLike = "") -> str:
@@ -24,7 +24,7 @@ def write(workdir: files.PathLike, corpus: files.PathLike = "") -> str:
     def save(name: str, figure: plots.Figure | None) -> str:
         if figure is None:  # An earlier report's would now show other runs.
             for suffix in ("png", "pdf"):
-                (folder / f"{name}.{suffix}").unlink(missing_ok=True)
+                files.remove(folder / f"{name}.{suffix}")
             return ""
         png = plots.render(figure, "png", dpi=200)
         files.write(folder / f"{name}.png", png)
@@ -45,7 +45,7 @@ def write(workdir: files.PathLike, corpus: files.PathLike = "") -> str:
     tables = {"runs": table, "curves": results.curves(studies), "verdicts": checks}
     for name, frame in tables.items():
         if frame.empty:
-            (folder / f"{name}.csv").unlink(missing_ok=True)
+            files.remove(folder / f"{name}.csv")
         else:
             files.write(folder / f"{name}.csv", frame.map(_as_text).to_csv(index=False))
     template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")

@@ -1,19 +1,20 @@
 """Reads what a work directory has measured so far, and reduces each curve to a few numbers."""
 
 import dataclasses
+import functools
 import math
 from collections.abc import Sequence
 
 import pandas as pd
 from ml_collections import ConfigDict
 
-from emergent_icl import config as settings
 from emergent_icl import files
-from emergent_icl.data import kinds
 from emergent_icl.errors import UserError
-from emergent_icl.training import rundir
-from emergent_icl.training.rundir import Row, RunDir
-from emergent_icl.training.sweeps import Check, Point, Sweep
+from emergent_icl.runs import directory, migrations
+from emergent_icl.runs.checkpoints import Row
+from emergent_icl.runs.directory import RunDir
+from emergent_icl.training import manifests
+from emergent_icl.training.sweeps import Plan, Point, Sweep
 
 
 @dataclasses.dataclass(frozen=True)
@@ -25,8 +26,11 @@ class Result:
     config: ConfigDict
     state: str
     rows: Sequence[Row]
-    num_labels: int = 0
-    copied_queries: float = 0.0
+    record: directory.Record = dataclasses.field(default_factory=dict)
+
+    @property
+    def copied_queries(self) -> float:
+        return self.rows[-1].get("icl/copied_queries", 0.0) if self.rows else 0.0
 
     @property
     def evaluators(self) -> list[str]:
@@ -39,12 +43,13 @@ class Result:
         return pd.Series({row["step"]: row[key] for row in self.rows if key in row}, dtype=float)
 
     def chance(self, evaluator: str) -> float:
-        """What a uniform guess scores, among the labels that the evaluator allows."""
-        if f"{evaluator}/open_accuracy" in self.rows[0]:
-            return 1 / self.config.data.ways
-        lenient = tuple(name for name, kind in kinds.KINDS.items() if kind.any_own_label)
-        right = self.config.data.labels_per_class if evaluator.startswith(lenient) else 1
-        return right / self.num_labels
+        """What a guess that ignores the query scores."""
+        level = self._chances.get(evaluator)
+        return math.nan if level is None else level
+
+    @functools.cached_property
+    def _chances(self) -> dict[str, float | None]:
+        return migrations.chances(self.config, self.record)
 
     def window_mean(self, evaluator: str) -> float:
         """The mean over the last fifth of training, which only a finished run has."""
@@ -85,10 +90,10 @@ def collect(workdir: files.PathLike) -> list[Study]:
         result = _result(root, Point("run", {}), ".", run.config())
         sweep = Sweep([result.point], title=root.name, show=result.evaluators)
         return [Study("run", sweep, [result])]
-    manifests = sorted((root / "sweeps").glob("*.json"), key=lambda path: path.name)
-    if not manifests:
-        raise UserError(f"{root} is neither a run nor a sweep: {rundir.contents(root)}.")
-    return [_study(root, path) for path in manifests]
+    plans = manifests.read_all(root)
+    if not plans:
+        raise UserError(f"{root} is neither a run nor a sweep: {directory.contents(root)}.")
+    return [_study(root, plan) for plan in plans]
 
 
 def table(studies: Sequence[Study]) -> pd.DataFrame:
@@ -122,29 +127,19 @@ def _identity(study: Study, result: Result) -> dict[str, object]:
     return {"sweep": study.name, "point": point, "seed": seed, "folder": result.folder}
 
 
-def _study(root: files.Path, path: files.Path) -> Study:
-    fields = files.read_json(path)
-    points, results = [], []
-    for entry in fields.pop("points"):
-        points.append(Point(entry["label"], {}, entry["group"]))
-        for run in entry["runs"]:
-            config = settings.complete({**entry["config"], "seed": run["seed"]})
-            results.append(_result(root, points[-1], run["folder"], config))
-    fields["checks"] = [Check(**check) for check in fields["checks"]]
-    return Study(path.stem, Sweep(points, **fields), results)
+def _study(root: files.Path, plan: Plan) -> Study:
+    found = [_result(root, m.point, m.folder, m.config) for m in plan.members]
+    return Study(plan.name, plan.sweep, found)
 
 
 def _result(root: files.Path, point: Point, folder: str, config: ConfigDict) -> Result:
-    directory = RunDir(root / folder)
-    if not directory.exists():
+    run = RunDir(root / folder)
+    if not run.exists():
         return Result(point, folder, config, "new", [])
-    holder = f"The sweep's {directory.path} holds a run"
-    rundir.require_same_config(directory.config(), config, holder)
-    record = directory.record()
+    record, holder = run.record(), f"The sweep's {run.path} holds a run"
+    directory.require_same_config(run.config(), config, holder, record, run.reached())
     # Another sweep that shares this run may have trained it for longer.
-    rows = [row for row in directory.metrics() if row["step"] <= config.steps]
-    state = "finished" if rows and rows[-1]["step"] == config.steps else "started"
-    if record.get("diverged_by_step", math.inf) <= config.steps:
-        state = "diverged"
-    data = record["data"]
-    return Result(point, folder, config, state, rows, data["num_labels"], data["copied_queries"])
+    rows = [row for row in migrations.rows(record, run.metrics()) if row["step"] <= config.steps]
+    return Result(
+        point, folder, config, directory.state_of(record, rows, config.steps), rows, record
+    )

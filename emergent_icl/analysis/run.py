@@ -1,70 +1,65 @@
 """Opens a saved run: predict, evaluate, and look inside."""
 
 import copy
-import functools
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import haiku as hk
-import jax
+import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
-from emergent_icl import config as settings
-from emergent_icl import files, validation
-from emergent_icl.analysis import mechanism, plots, prompts, samples
+from emergent_icl import files, tasks
+from emergent_icl.analysis import mechanism, prompts, ranks, samples
+from emergent_icl.analysis.probes import Choice, Probe
 from emergent_icl.analysis.samples import Samples
-from emergent_icl.data import drawings, sampling
-from emergent_icl.data.dataset import Dataset, Statistics
-from emergent_icl.data.presentation import Presenter, Store
-from emergent_icl.data.sequences import Batch
-from emergent_icl.errors import require, tell
-from emergent_icl.models.layers import Mode
-from emergent_icl.models.network import Network, Weights
-from emergent_icl.training import checkpoints
-from emergent_icl.training.evaluation import Evaluation, Patches
-from emergent_icl.training.rundir import RunDir
+from emergent_icl.analysis.testbed import Testbed
+from emergent_icl.errors import UserError, require, tell
+from emergent_icl.models.network import Weights
+from emergent_icl.runs import arrays, curves, exports, migrations, plots, saved
+from emergent_icl.runs.saved import Saved
+from emergent_icl.tasks.hooks import Hooks
+from emergent_icl.tasks.task import Exam
+from emergent_icl.training import evaluation, stages
+from emergent_icl.training.evaluation import Evaluation
 
 Head = tuple[int, int]  # (layer, head), each from 0.
-# The data settings that can change without changing what the model's labels mean.
-TEST_SETTINGS = ("shots", "ways", "exemplars", "noise", "context_length", "grouped")
-_SEQUENCES_PER_CALL = 64
+_TYPICAL = 256  # Sequences behind a head's scores and its mean output.
 
 
 def load(workdir: files.PathLike, step: int | None = None) -> "Run":
-    """Opens a local or gs:// run at a saved step, by default the latest."""
-    return Run(RunDir.at(workdir).require_run(), step)
+    """Opens a local or gs:// run, or an exported file, at a saved step: by default the latest."""
+    return Run(saved.open(workdir), step)
+
+
+def pretrained(name: str = "paper") -> "Run":
+    """Opens weights that ship with the package."""
+    return load(saved.PRETRAINED + name)
 
 
 class Run:
-    """A run at one checkpoint. Only the methods that draw sequences need its data.
+    """A run at one step. Only the methods that draw sequences need its data.
 
     Attributes:
       config: The run's settings.
-      step: The checkpoint's step.
-      steps: All the saved steps.
+      step: The step of these weights.
+      steps: All the saved steps. The initial weights are step 0.
       metrics: The run's evaluations, one row each, also those after `step`.
+      origin: Where its first weights came from, if from another run.
     """
 
-    def __init__(self, directory: RunDir, step: int | None) -> None:
-        self._directory, self._data = directory, directory.record()["data"]
-        self.config: ConfigDict = directory.config()
-        self.steps = directory.saved_steps()
-        require(self.steps, f"{directory.path} is a run, but it has no checkpoint yet.")
-        self._rows = directory.metrics()
-        self.metrics = pd.DataFrame(self._rows)
-        sizes = [self._data[key] for key in ("num_labels", "num_symbols")]
-        self._network = network = Network(self.config, tuple(self._data["item_shape"]), *sizes)
-        validation.validate_model(self.config)
-        blank = Statistics(np.zeros(network.item_shape), np.ones(()))
-        self._template = {"weights": jax.eval_shape(network.init, jax.random.key(0), blank)}
-        self._forward = jax.jit(functools.partial(_forward, network), static_argnums=3)
-        self._datasets: dict[str, Dataset] = {}
+    def __init__(self, source: Saved, step: int | None) -> None:
+        self._saved, self._facts = source, source.record["data"]
+        self.config: ConfigDict = source.config
+        self.steps, self.metrics = source.steps, pd.DataFrame(source.metrics)
+        self.origin: dict[str, Any] | None = source.record.get("origin")
+        self._testbed = Testbed(source)
+        self._probes: dict[int, Probe] = {}  # By stage.
         self._restore(step)
 
     def __repr__(self) -> str:
-        return f"<Run {self._directory.path} at step {self.step}>"
+        return f"<Run {self._saved.path} at step {self.step}>"
 
     @property
     def params(self) -> hk.Params:
@@ -77,6 +72,16 @@ class Run:
         other._restore(step)
         return other
 
+    def export(self, path: files.PathLike) -> None:
+        """Writes these weights, the config and the metrics as one file, which `load` opens."""
+        target = files.as_path(path)
+        require(target.suffix == ".npz", f"{path} must end in .npz.")
+        if target.exists():
+            exports.read(target)  # Only an earlier export may be replaced.
+        flat, source = arrays.flat({"weights": self._weights}), self._saved
+        export = exports.Export(self.step, flat, self.config, source.record, source.metrics)
+        exports.write(target, export)
+
     def predict(
         self, context_images: Sequence[Any], context_labels: Sequence[Hashable], query: Any
     ) -> dict[Any, float]:
@@ -87,21 +92,19 @@ class Run:
     def prompt(
         self, context_images: Sequence[Any], context_labels: Sequence[Hashable], query: Any
     ) -> Samples:
-        """Returns the sequences that `predict` shows the model."""
-        data, saved = self.config.data, self._data
-        if "look" not in saved:
-            saved["look"] = drawings.known_look(data.source, data.image_size)
-        sizes = saved["num_symbols"], data.context_length, saved["training_labels"]
-        given = context_images, context_labels, query
-        return prompts.build(saved["item_shape"], *sizes, saved["look"], *given)
+        """Returns what `predict` shows the model."""
+        facts, length = self._facts, self.config.data.context_length
+        require("item_shape" in facts, f"task={self.config.task} has no items to label.")
+        sizes = facts["item_shape"], facts["num_symbols"], length, facts["training_labels"]
+        look = migrations.look(self.config, facts)
+        return prompts.build(*sizes, look, context_images, context_labels, query)
 
     def sample(
         self, sequences: str = "icl", count: int = 4, path: Any = "", **data: Any
     ) -> Samples:
         """Returns the first sequences of `train` or of an evaluator. Arguments as in `evaluate`."""
-        dataset = self._dataset(path, data)
-        batch = samples.indices(self.config, dataset, sequences, count)
-        return samples.present(dataset, self._weights.statistics, batch, sequences)
+        task = self._testbed.task(self._testbed.changes(path, data))
+        return samples.draw(task, self._weights.statistics, sequences, count)
 
     def evaluate(
         self,
@@ -109,131 +112,154 @@ class Run:
         *,
         sequences: int | None = None,
         ablate: Iterable[Head] = (),
+        hooks: Hooks | None = None,
         path: Any = "",
         **data: Any,
     ) -> dict[str, float]:
-        """Scores the checkpoint. Without arguments it repeats the run's own evaluation.
+        """Scores these weights. Without arguments it repeats the run's own evaluation.
 
         Args:
           evaluators: One name or several.
           sequences: How many for each evaluator.
           ablate: Heads whose output is replaced, at each token, by its mean over the sequences.
+          hooks: By activation name, a function that returns its replacement.
           path: Where the run's data is now. Later calls remember it.
-          **data: New values for any of TEST_SETTINGS.
+          **data: New values for any of TEST_SETTINGS, or of your own `data` settings.
         """
-        dataset, seed = self._dataset(path, data), self.config.seed
-        count = self.config.eval_sequences if sequences is None else sequences
-        whole = isinstance(count, int | np.integer)
-        require(whole and count >= 1, f"sequences={count!r} must be an integer, 1 or more.")
-        if evaluators is None:
-            sets = sampling.evaluation_sets(dataset.task, seed, self.config.evaluators, count)
-        else:
-            names = [evaluators] if isinstance(evaluators, str) else evaluators
-            sets = {
-                name: sampling.evaluation_set(dataset.task, seed, name, count) for name in names
-            }
-        metrics: dict[str, float] = {"step": self.step}
-        for row in (row for row in self._rows if row["step"] == self.step):
-            metrics["train/loss"] = row["train/loss"]
-
-        def score(chosen: dict[str, Batch], patches: Patches | None = None) -> dict[str, float]:
-            evaluation = Evaluation(self._network, Presenter.of(dataset), dataset.task, chosen)
-            return evaluation(self._weights, Store.of(dataset), patches)
-
+        chosen = self._evaluation(evaluators, sequences, path, data)
         heads = list(ablate)
-        if not heads:
-            return metrics | score(sets)
-        for name, batch in sets.items():
-            metrics |= score({name: batch}, self._ablation(dataset, batch, heads))
-        return metrics
+        scores: evaluation.Scores = {}
+        if heads:
+            for exam in chosen.exams:
+                count = min(_TYPICAL, len(exam.batch.keys))
+                typical = samples.present(chosen.task, self._weights.statistics, exam.batch, count)
+                both = _chained(hooks or {}, self.ablation(heads, typical, hooks))
+                scores |= self._scores(Evaluation(chosen.task, [exam]), both)
+        else:
+            scores = self._scores(chosen, hooks)
+        metrics: dict[str, float] = {"step": self.step}
+        for row in (row for row in self._saved.metrics if row["step"] == self.step):
+            metrics["train/loss"] = row["train/loss"]
+        return metrics | evaluation.summarize(scores)
 
-    def logits(self, *sequences: Any) -> np.ndarray:
+    def score(
+        self,
+        what: str | Samples = "iwl",
+        *,
+        sequences: int | None = None,
+        hooks: Hooks | None = None,
+        path: Any = "",
+        **data: Any,
+    ) -> pd.DataFrame:
+        """Returns a row for each sequence of an evaluator, or of `Samples`."""
+        if isinstance(what, str):
+            chosen = self._evaluation(what, sequences, path, data)
+        else:
+            task, batch = self._testbed.task(self._testbed.changes(path, data)), what.batch
+            size = task.network.num_labels
+            require(
+                batch.labels.min() >= 0 and batch.labels.max() < size,
+                f"To be scored, every label, the query's too, must be from 0 to {size - 1}.",
+            )
+            answers = task.answers(what.evaluator, batch)
+            exam = Exam(what.evaluator, batch, answers, None, what.constants(), what.inputs)
+            chosen = Evaluation(task, [exam])
+        (measures,) = self._scores(chosen, hooks).values()
+        return ranks.table(chosen.task.columns(chosen.exams[0].batch), measures)
+
+    def logits(self, *sequences: Any, hooks: Hooks | None = None) -> np.ndarray:
         """Returns the query's logits, [sequence, label]. Arguments as in `activations`."""
-        return self._collect(sequences, "logits")["logits"]
+        return self._collect(sequences, Choice(("logits",)), hooks)["logits"]
 
-    def activations(self, *sequences: Any) -> dict[str, np.ndarray]:
-        """Returns the activations that docs/analysis.md lists, each with the sequence first.
+    def activations(
+        self, *sequences: Any, names: Iterable[str] = (), hooks: Hooks | None = None
+    ) -> dict[str, np.ndarray]:
+        """Returns the activations that docs/analysis.md lists, or `names`, by sequence.
 
-        It takes either `Samples`, or the three arguments of `predict`, which make its `prompt`.
+        It takes either `Samples`, or the three arguments of `predict`.
         """
-        return self._collect(sequences, "")
+        chosen = (names,) if isinstance(names, str) else tuple(names)
+        return self._collect(sequences, Choice(chosen), hooks)
 
-    def attention(self, *sequences: Any) -> np.ndarray:
+    def attention(self, *sequences: Any, hooks: Hooks | None = None) -> np.ndarray:
         """Returns [sequence, layer, head, from token, to token]. Arguments as in `activations`."""
-        self._require_heads()
-        found = self._collect(sequences, "/attention")
-        return np.stack([found[f"layer{i}/attention"] for i in range(len(found))], axis=1)
+        return np.stack(list(self._by_layer(sequences, "attention", hooks).values()), axis=1)
+
+    def ablation(
+        self, heads: Iterable[Head], typical: Samples, hooks: Hooks | None = None
+    ) -> Hooks:
+        """Returns hooks that replace heads' outputs, at each token, by their means on `typical`."""
+        outputs = self._by_layer((typical,), "heads", hooks)
+        names, count = list(outputs), next(iter(outputs.values())).shape[1]
+        chosen = np.zeros((len(names), count, 1, 1), bool)
+        for head in heads:
+            require(
+                np.shape(head) == (2,)
+                and np.asarray(head).dtype.kind in "iu"
+                and 0 <= head[0] < len(names)
+                and 0 <= head[1] < count,
+                f"ablate takes (layer, head) pairs up to ({len(names) - 1}, {count - 1}), "
+                f"not {head!r}.",
+            )
+            chosen[tuple(head)] = True
+        means = {name: output.mean(0) for name, output in outputs.items()}
+        return {
+            name: lambda x, where=where, mean=means[name]: jnp.where(where, mean, x)
+            for name, where in zip(names, chosen)
+            if where.any()
+        }
+
+    def head_scores(self, sequences: Samples | None = None) -> pd.DataFrame:
+        """Returns each head's previous-token and induction score, by default on `icl`."""
+        require(not self.config.model.joined_tokens, "These scores need labels as separate tokens.")
+        sequences = sequences or self.sample("icl", _TYPICAL)
+        return mechanism.head_scores(self.attention(sequences), sequences.classes)
+
+    def head_score_history(self, sequences: Samples | None = None) -> pd.DataFrame:
+        """Returns `head_scores` at every saved step."""
+        sequences = sequences or self.sample("icl", _TYPICAL)
+        tables = [self.at(step).head_scores(sequences).assign(step=step) for step in self.steps]
+        return pd.concat(tables, ignore_index=True)
 
     def plot_attention(self, *sequences: Any, row: int = 0, token: int = -1) -> plots.Figure:
         """Shows where a token of sequence `row` looks, by default the query."""
         shown = self._samples(sequences)
         return mechanism.plot_attention(shown, self.attention(shown), row, token)
 
-    def head_scores(self, sequences: Samples | None = None) -> pd.DataFrame:
-        """Returns each head's previous-token and induction score, by default on `icl`."""
-        self._require_heads()
-        require(not self.config.model.joined_tokens, "These scores need labels as separate tokens.")
-        sequences = sequences or self.sample("icl", 256)
-        return mechanism.head_scores(self.attention(sequences), sequences.classes)
-
-    def head_score_history(self, sequences: Samples | None = None) -> pd.DataFrame:
-        """Returns `head_scores` at every saved step."""
-        sequences = sequences or self.sample("icl", 256)
-        tables = [self.at(step).head_scores(sequences).assign(step=step) for step in self.steps]
-        return pd.concat(tables, ignore_index=True)
-
     def plot_head_scores(self, sequences: Samples | None = None) -> plots.Figure:
         history = self.head_score_history(sequences)
         return mechanism.plot_scores(history, self.metrics, self.config.data.ways)
 
+    def plot_ranks(self, what: str | Samples = "iwl", **options: Any) -> plots.Figure:
+        """Plots accuracy against the rank of the query's class. Arguments as in `score`."""
+        return ranks.plot(
+            self.score(what, **options), what if isinstance(what, str) else what.title
+        )
+
     def plot_curves(self) -> plots.Figure:
-        require(self._rows, f"{self._directory.path} has no evaluation yet.")
-        return plots.curves({"": self._rows}, self.config.data.ways)
+        source = self._saved
+        require(source.metrics, f"{source.path} has no evaluation yet.")
+        chances = migrations.chances(source.config, source.record)
+        return curves.draw(source.metrics, chances, self.config.stages)
 
     def _restore(self, step: int | None) -> None:
-        folder = self._directory.checkpoints
-        require(
-            step is None or step in self.steps,
-            f"{self._directory.path} has no checkpoint at step {step!r}. It has: "
-            f"{', '.join(map(str, self.steps))}.",
-        )
-        saved = (
-            checkpoints.load_latest(folder) if step is None else checkpoints.load(folder, int(step))
-        )
-        assert saved is not None
-        self.step: int = saved.step
-        self._weights: Weights = saved.fill(self._template)["weights"]
+        self.step, found = self._saved.at(step)
+        self._weights: Weights = arrays.weights(found)
 
-    def _dataset(self, path: Any, changes: dict[str, Any]) -> Dataset:
-        path = str(files.as_path(path)) if path else self._data["path"]
-        original = settings.changed(self.config, {"data.path": path})
-        if path not in self._datasets:
-            validation.validate_data(original.data)
-            dataset = Dataset.load(original.data)
-            self._directory.require_same_data(dataset.fingerprint(), original.data)
-            self._datasets[path] = dataset
-        self._data["path"] = path
-        if not changes:
-            return self._datasets[path]
-        for key in changes:
-            require(key in TEST_SETTINGS, f"Cannot change {key}; choose from {TEST_SETTINGS}.")
-        data = original.data
-        require(
-            "exemplars" not in changes
-            or not (data.separate_exemplars or self._network.num_symbols),
-            "Other exemplars would renumber this run's classes or symbols.",
+    def _evaluation(self, names: Any, count: int | None, path: Any, data: Any) -> Evaluation:
+        changes = self._testbed.changes(path, data)
+        count = self.config.eval_sequences if count is None else count
+        return self._testbed.evaluation(
+            changes, [names] if isinstance(names, str) else names, count
         )
-        length = changes.get("context_length", data.context_length)
-        require(
-            length == data.context_length or self.config.model.positions != "learned",
-            f"The model's learned positions fit only context_length={data.context_length}.",
-        )
-        config = settings.changed(original, {f"data.{key}": new for key, new in changes.items()})
-        validation.validate_ranges(config)
-        if "shots" not in changes and 0 < length // config.data.ways < data.shots:
-            config.data.shots = length // config.data.ways
-            tell(f"Using shots={config.data.shots}, the most that fit in the context.")
-        return Dataset.load(config.data)
+
+    def _scores(self, chosen: Evaluation, hooks: Hooks | None) -> evaluation.Scores:
+        for exam in (exam for exam in chosen.exams if "copied_queries" in exam.constants):
+            share = exam.constants["copied_queries"].mean()
+            tell(
+                f"In {share:.0%} of the {exam.name} sequences, the context shows the query itself."
+            )
+        return self._testbed.score(chosen, self._weights, self.step, hooks)
 
     def _samples(self, arguments: tuple[Any, ...]) -> Samples:
         if len(arguments) == 3:
@@ -244,57 +270,27 @@ class Run:
         )
         return arguments[0]
 
-    def _collect(self, arguments: tuple[Any, ...], suffix: str) -> dict[str, np.ndarray]:
-        shown = self._samples(arguments)
-        labels = shown.labels[:, :-1]
-        require(
-            labels.min() >= 0 and labels.max() < self._network.num_labels,
-            f"Context labels must be from 0 to {self._network.num_labels - 1}.",
+    def _collect(
+        self, arguments: tuple[Any, ...], choice: Choice, hooks: Hooks | None
+    ) -> dict[str, np.ndarray]:
+        stage = sum(start < self.step for start in stages.starts(self.config)[1:])
+        if stage not in self._probes:
+            config = stages.config_at(self.config, self.step, examining=True)
+            self._probes[stage] = Probe(tasks.type_of(config).network(config, self._facts))
+        return self._probes[stage](
+            self._weights, self.step, self._samples(arguments), choice, hooks
         )
-        parts = [
-            self._forward(self._weights, shown.items[rows], labels[rows], suffix)
-            for start in range(0, len(labels), _SEQUENCES_PER_CALL)
-            for rows in [slice(start, start + _SEQUENCES_PER_CALL)]
-        ]
-        return jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts)
 
-    def _ablation(self, dataset: Dataset, batch: Batch, heads: list[Head]) -> Patches:
-        self._require_heads()
-        model = self.config.model
-        chosen = np.zeros((model.layers, model.heads, 1, 1), bool)
-        for head in heads:
-            require(
-                np.shape(head) == (2,)
-                and np.asarray(head).dtype.kind in "iu"
-                and 0 <= head[0] < model.layers
-                and 0 <= head[1] < model.heads,
-                f"ablate takes (layer, head) pairs up to ({model.layers - 1}, {model.heads - 1}), "
-                f"not {head!r}.",
-            )
-            chosen[tuple(head)] = True
-        first = jax.tree.map(lambda array: array[:256], batch)
-        shown = samples.present(dataset, self._weights.statistics, first, "")
-        outputs = self._collect((shown,), "/heads")
-        names = [f"layer{layer}/heads" for layer in range(model.layers)]
-        return {name: (where, outputs[name].mean(0)) for name, where in zip(names, chosen)}
-
-    def _require_heads(self) -> None:
+    def _by_layer(
+        self, arguments: tuple[Any, ...], kind: str, hooks: Hooks | None
+    ) -> dict[str, np.ndarray]:
+        found = self._collect(arguments, Choice(suffix=f"/{kind}"), hooks)
         core = self.config.model.core
-        require(core == "transformer", f"This run's core is {core}, which has no attention heads.")
+        require(found, f"This run's core is {core}, which has no attention heads.")
+        return found
 
 
-def _forward(
-    network: Network, weights: Weights, items: jax.Array, labels: jax.Array, suffix: str
-) -> dict[str, jax.Array]:
-    """Returns the activations whose names end in `suffix`."""
-    found = {}
-
-    def keep(name: str, x: jax.Array) -> jax.Array:
-        found[name] = x
-        return x
-
-    embedded, _ = network.encode(weights, items.reshape(-1, *items.shape[2:]), Mode())
-    embedded = keep("items", embedded.reshape(*items.shape[:2], -1))
-    mode = Mode(hook=None if suffix == "logits" else keep)
-    keep("logits", network.logits(weights, embedded, labels, mode))
-    return {name: x.astype("float32") for name, x in found.items() if name.endswith(suffix)}
+def _chained(first: Hooks, second: Hooks) -> Hooks:
+    for name in first.keys() & second.keys():
+        raise UserError(f"Both `hooks` and `ablate` replace {name}. Do both in your hook.")
+    return {**first, **second}

@@ -10,13 +10,17 @@ import numpy as np
 from matplotlib.axes import Axes
 from ml_collections import ConfigDict
 
-from emergent_icl import files, validation
-from emergent_icl.analysis import plots
-from emergent_icl.data import sampling
-from emergent_icl.data.dataset import Dataset, Statistics
-from emergent_icl.data.presentation import Presenter, Showings, Store
-from emergent_icl.data.sequences import Batch
+from emergent_icl import files, settings, tasks
+from emergent_icl.data.bank import require_memory
+from emergent_icl.data.dataset import Statistics
+from emergent_icl.data.sequences import Batch, per_class
+from emergent_icl.data.shelf import Shelf
 from emergent_icl.errors import require
+from emergent_icl.models.network import Inputs
+from emergent_icl.runs import plots
+from emergent_icl.tasks import draws
+from emergent_icl.tasks.task import Score, Task
+from emergent_icl.training import configs
 
 _MAX_DRAWN = 32
 
@@ -30,7 +34,8 @@ class Samples:
       labels: [N, T]. The query's is the right answer, or -1 if that is unknown.
       classes: [N, T]. Items of one class have the same number; an unknown one has -1.
       title: What they are.
-      names: What the classes 0, 1, ... stand for, if they are a user's.
+      names: What the labels 0, 1, ... stand for, if they are a user's.
+      evaluator: The evaluator that drew them, whose rule `Run.score` applies.
     """
 
     items: np.ndarray = dataclasses.field(repr=False)
@@ -38,6 +43,27 @@ class Samples:
     classes: np.ndarray
     title: str = ""
     names: Sequence[object] = ()
+    evaluator: str = ""
+
+    @property
+    def inputs(self) -> Inputs:
+        return Inputs(np.asarray(self.labels[:, :-1], np.int32), np.asarray(self.items))
+
+    @property
+    def batch(self) -> Batch:
+        """What a hook sees. An exemplar is numbered by where its sequence first shows it."""
+        items = np.reshape(self.items, (*self.labels.shape, -1))
+        hashes = np.array([[hash(item.tobytes()) for item in row] for row in items])
+        places = np.broadcast_to(np.arange(hashes.shape[1]), hashes.shape)
+        exemplars = per_class(
+            places, np.unique(hashes, return_inverse=True)[1].reshape(places.shape)
+        )
+        indices = (np.asarray(a, np.int32) for a in (self.classes, exemplars, self.labels))
+        return Batch(*indices, keys=np.zeros((len(hashes), 2), np.uint32))  # type: ignore[misc]
+
+    def constants(self) -> dict[str, Score]:
+        copied = self.batch.exemplars[:, -1] < self.labels.shape[1] - 1
+        return {"copied_queries": Score(copied)} if copied.any() else {}
 
     def label_text(self, row: int, place: int) -> str:
         label = self.labels[row, place]
@@ -84,22 +110,18 @@ def draw_item(ax: Axes, item: np.ndarray) -> None:
     ax.spines[:].set(color="0.8", visible=True)
 
 
-def indices(config: ConfigDict, dataset: Dataset, name: str, count: int) -> Batch:
-    """Returns the first sequences that a run of `config` trains on, or that an evaluator scores."""
-    require(count >= 1, f"count={count} must be 1 or more.")
-    if name == "train":
-        return sampling.first_training_sequences(
-            dataset.task, config.seed, config.batch_size, count
-        )
-    drawn = max(count, config.eval_sequences)
-    batch = sampling.evaluation_set(dataset.task, config.seed, name, drawn)
-    return Batch(*(array[:count] for array in batch))
+def draw(task: Task, statistics: Statistics, name: str, count: int) -> Samples:
+    """Returns the first sequences of `train` or of an evaluator."""
+    shown = present(task, statistics, draws.first(task, name, count), count)
+    evaluator = "" if name == "train" else name
+    return dataclasses.replace(shown, title=f"{name} sequences", evaluator=evaluator)
 
 
-def present(dataset: Dataset, statistics: Statistics, batch: Batch, name: str) -> Samples:
-    items = jax.jit(Presenter.of(dataset))(Store.of(dataset), statistics, Showings.of(batch))
-    items = np.asarray(items).reshape(*batch.labels.shape, *items.shape[1:])
-    return Samples(items, batch.labels, batch.classes, f"{name} sequences")
+def present(task: Task, statistics: Statistics, batch: Batch, count: int) -> Samples:
+    require_memory((count, task.network.example.items.size), 4, f"Draw fewer than {count:,}.")
+    batch = jax.tree.map(lambda array: np.array(array[:count]), batch)
+    items = np.array(jax.jit(task.inputs)(task.store, statistics, batch).items)
+    return Samples(items, batch.labels, batch.classes)
 
 
 def save(config: ConfigDict, name: str, count: int, output: files.PathLike) -> None:
@@ -110,13 +132,12 @@ def save(config: ConfigDict, name: str, count: int, output: files.PathLike) -> N
         kind == "npz" or count <= _MAX_DRAWN,
         f"--count={count} is too many to draw. Use at most {_MAX_DRAWN}, or an .npz --output.",
     )
-    validation.validate(config)
-    dataset = Dataset.load(config.data)
-    batch = indices(config, dataset, name, count)
+    config = settings.resolved(config)
+    configs.check(config)
+    task = tasks.type_of(config).load(config, Shelf())
     if kind == "npz":
-        buffer = io.BytesIO()
-        np.savez(buffer, classes=batch.classes, exemplars=batch.exemplars, labels=batch.labels)
+        arrays, buffer = draws.first(task, name, count)._asdict(), io.BytesIO()
+        np.savez(buffer, **{key: array for key, array in arrays.items() if key != "keys"})
         files.write(path, buffer.getvalue())
     else:
-        figure = present(dataset, dataset.statistics(), batch, name).plot()
-        files.write(path, plots.render(figure, kind))
+        files.write(path, plots.render(draw(task, task.statistics(), name, count).plot(), kind))

@@ -56,13 +56,15 @@ class Bank:
         return {1: "symbols", 2: "vectors", 4: "images"}[self.items.ndim]
 
 
-def require_memory(shape: Sequence[int], item_bytes: int, remedy: str) -> None:
+def require_memory(
+    shape: Sequence[int], item_bytes: int, remedy: str, what: str = "The data"
+) -> None:
     """Refuses a bank that will not fit. Placing it on a device may make one copy."""
     needed = 2 * math.prod(map(int, shape)) * item_bytes
     available = _free_bytes()
     require(
         needed <= available,
-        f"The data needs {needed / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB is free. "
+        f"{what} needs {needed / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB is free. "
         f"{remedy}",
     )
 

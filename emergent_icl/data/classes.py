@@ -11,14 +11,83 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl.data.bank import Bank
-from emergent_icl.errors import UserError, require
+from emergent_icl.errors import LeftOutError, UserError, require
+from emergent_icl.settings import declare
 
 TRANSFORMS = 8
 POOLS = ("zipf", "trained", "common", "rare", "top10", "holdout")
+TRAINING_POOLS = POOLS[:-1]
+_MOST = 10_000_000
 
-
-class SmallPoolError(UserError):
-    """A pool has fewer different classes than a sequence needs."""
+declare("data.exemplars", 0, "Use each class's first N; 0 for all", minimum=0, maximum=_MOST)
+declare(
+    "data.augment",
+    False,
+    "Four rotations, mirrored or not, make 8 classes of a character, numbered "
+    "`8 * character + transform`",
+    may_change="never",
+)
+declare(
+    "data.separate_exemplars",
+    False,
+    "Each drawing is a class of its own. Holdout classes are one drawing per character",
+    may_change="never",
+)
+declare(
+    "data.num_classes",
+    1_600,
+    "Training classes. A character's transforms take consecutive ranks",
+    minimum=2,
+    maximum=_MOST,
+    may_change="never",
+)
+declare(
+    "data.holdout_classes",
+    23,
+    "No character serves both sides, and the holdout set does not depend on `data.num_classes`",
+    minimum=0,
+    maximum=_MOST,
+    may_change="never",
+)
+declare(
+    "data.split_seed",
+    0,
+    "Shuffles the characters before the split, and generates the built-in sources",
+    minimum=0,
+    may_change="never",
+)
+declare(
+    "data.common_classes",
+    100,
+    "The top ranks are common, the others rare",
+    minimum=0,
+    maximum=_MOST,
+    may_change="never",
+)
+declare(
+    "data.zipf_exponent",
+    0.0,
+    "A class's probability is proportional to `rank ** -exponent`",
+    minimum=0,
+    maximum=100,
+)
+declare(
+    "data.labels_per_class",
+    1,
+    "One is drawn per class per sequence",
+    minimum=1,
+    maximum=10_000,
+    may_change="never",
+)
+declare(
+    "data.num_labels",
+    0,
+    "Classes share this many labels, in turn (Reddy 2023); 0 gives each its own. An `iwl` context "
+    "may then hold the right label under another class",
+    minimum=0,
+    maximum=_MOST,
+    may_change="never",
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -61,7 +130,7 @@ class Pool:
 
     def _require(self, needed: int, there: int) -> None:
         if there < needed:
-            raise SmallPoolError(
+            raise LeftOutError(
                 f"it needs {needed} different classes and the {self.name} pool offers {there}"
             )
 
@@ -81,6 +150,12 @@ class Classes:
     training_labels: int
     num_labels: int  # The size of the output layer.
 
+    def ranks(self, classes: np.ndarray) -> np.ndarray:
+        """Returns each class's rank from 1, or NaN if it is not a training class."""
+        table = np.full(len(self.label) + 1, np.nan)
+        table[self.training] = np.arange(1, len(self.training) + 1)
+        return table[np.where((classes >= 0) & (classes < len(self.label)), classes, -1)]
+
 
 def zipf(count: int, exponent: float) -> np.ndarray:
     """Returns p(rank), proportional to rank ** -exponent, for ranks 1 to `count`.
@@ -90,6 +165,18 @@ def zipf(count: int, exponent: float) -> np.ndarray:
     """
     weights = np.arange(1, count + 1, dtype=np.float64) ** -exponent
     return weights / weights.sum()
+
+
+def check(data: ConfigDict) -> None:
+    require(
+        not data.num_labels or (2 <= data.num_labels <= data.num_classes),
+        f"data.num_labels={data.num_labels} must be between 2 and data.num_classes="
+        f"{data.num_classes}, or 0 to give each class its own.",
+    )
+    require(
+        not data.num_labels or data.labels_per_class == 1,
+        "data.num_labels shares labels and data.labels_per_class multiplies them. Use one.",
+    )
 
 
 def split(bank: Bank, data: ConfigDict) -> Classes:
@@ -115,11 +202,11 @@ def split(bank: Bank, data: ConfigDict) -> Classes:
     holdout = ranked[(start == bank.starts[character])[ranked]][: data.holdout_classes]
     free = ranked[~np.isin(character[ranked], character[holdout])]
     hint = "" if data.augment or bank.form != "images" else " data.augment=true gives 8x as many."
+    augmented = " when augmented" if data.augment else ""
     require(
         data.num_classes <= len(free),
         f"data.num_classes={data.num_classes} is too many: data.source={data.source} has "
-        f"{len(ranked):,} classes{' when augmented' * data.augment}, which leaves at most "
-        f"{len(free):,} beside "
+        f"{len(ranked):,} classes{augmented}, which leaves at most {len(free):,} beside "
         f"data.holdout_classes={data.holdout_classes}.{hint}",
     )
     training = free[: data.num_classes]

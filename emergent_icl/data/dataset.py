@@ -1,6 +1,7 @@
 """A source's bank joined to its classes: everything that `config.data` determines."""
 
 import dataclasses
+import functools
 import hashlib
 from typing import NamedTuple
 
@@ -9,8 +10,10 @@ from ml_collections import ConfigDict
 
 from emergent_icl.data import classes, sources
 from emergent_icl.data.bank import Bank
-from emergent_icl.data.sequences import Batch, Task
+from emergent_icl.data.sequences import Batch, Sampler
+from emergent_icl.data.shelf import Shelf
 from emergent_icl.errors import choose, require
+from emergent_icl.settings.declarations import NEEDS_PLUGIN
 
 
 class Statistics(NamedTuple):
@@ -23,13 +26,22 @@ class Statistics(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Dataset:
     bank: Bank
-    task: Task
+    task: Sampler
 
     @classmethod
-    def load(cls, data: ConfigDict) -> "Dataset":
-        bank = choose(sources.SOURCES, data.source, "data.source")(data)
+    def load(cls, data: ConfigDict, shelf: Shelf | None = None) -> "Dataset":
+        source = choose(sources.SOURCES, data.source, "data.source", f" {NEEDS_PLUGIN}")
+        bank = (shelf or Shelf()).get(source, data)
         require(isinstance(bank, Bank), f"data.source={data.source} must return a Bank.")
         return cls.of(bank, data)
+
+    @classmethod
+    def blank(cls, data: ConfigDict) -> "Dataset":
+        """Has the ranks, labels and pools that `data` gives, without reading any item."""
+        plain = {"augment": False, "separate_exemplars": False, "exemplars": 0}
+        data = ConfigDict(data.to_dict() | plain)
+        bank = Bank.of(np.zeros((data.num_classes + data.holdout_classes, 1, 1), np.float32))
+        return cls(bank, Sampler(classes.split(bank, data), data))
 
     @classmethod
     def of(cls, bank: Bank, data: ConfigDict) -> "Dataset":
@@ -42,14 +54,19 @@ class Dataset:
             bank.form != "symbols" or not (data.noise or data.random_rare),
             f"{gives}, to which data.noise and data.random_rare cannot apply.",
         )
+        require(
+            not data.random_rare or data.common_classes < data.num_classes,
+            "data.random_rare needs rare classes: lower data.common_classes.",
+        )
         table = classes.split(bank, data)
         require(
             not data.exact_repeats or table.size.max() > 1,
             "data.exact_repeats repeats an exemplar, and does nothing when each class has only "
             "one. Turn it off; data.noise and data.epsilon are always fresh.",
         )
-        return cls(bank, Task(table, data))
+        return cls(bank, Sampler(table, data))
 
+    @functools.cached_property
     def fingerprint(self) -> str:
         """Identifies the items and their split, which together give the labels their meaning."""
         table = self.task.classes
@@ -77,10 +94,10 @@ class Dataset:
         white = 255 if self.bank.form == "images" else 1
         return Statistics((mean / white).astype(np.float32), np.array(std / white or 1, "f4"))
 
-    def copied_queries(self, batch: Batch) -> float:
-        """The share of sequences whose query is an exemplar that their context also shows."""
+    def copied_queries(self, batch: Batch) -> np.ndarray:
+        """Says for each sequence whether its query is an exemplar that its context also shows."""
         same = [array[:, :-1] == array[:, -1:] for array in (batch.classes, batch.exemplars)]
-        return 0.0 if self.bank.spread else float(np.all(same, axis=0).any(1).mean())
+        return np.all(same, axis=0).any(1) & (not self.bank.spread)
 
     def describe(self) -> str:
         table = self.task.classes

@@ -19,7 +19,16 @@ _FAINT = 0.15  # Of a picture's strongest ink. Anything fainter is paper.
 _STRAY = 0.01  # The share of the ink that may lie beyond each side of a drawing's box.
 _SLACK = {"shade": 0.003, "contrast": 0.05, "row": 0.02, "column": 0.02, "size": 0.02, "pen": 0.002}
 
-_OMNIGLOT: Look = {'paper': [1.0], 'ink': [0.0], 'shade': [1.0, 1.0, 1.0, 1.0, 1.0], 'contrast': [0.306, 0.757, 0.878, 1.0, 1.0], 'row': [0.268, 0.394, 0.479, 0.566, 0.683], 'column': [0.224, 0.396, 0.488, 0.569, 0.684], 'size': [0.195, 0.447, 0.64, 0.83, 0.958], 'pen': [0.011, 0.038, 0.045, 0.057, 0.091]}
+_OMNIGLOT: Look = {
+    "paper": [1.0],
+    "ink": [0.0],
+    "shade": [1.0, 1.0, 1.0, 1.0, 1.0],
+    "contrast": [0.306, 0.757, 0.878, 1.0, 1.0],
+    "row": [0.268, 0.394, 0.479, 0.566, 0.683],
+    "column": [0.224, 0.396, 0.488, 0.569, 0.684],
+    "size": [0.195, 0.447, 0.64, 0.83, 0.958],
+    "pen": [0.011, 0.038, 0.045, 0.057, 0.091],
+}
 
 
 def look(items: np.ndarray) -> Look | None:

@@ -6,13 +6,35 @@ from collections.abc import Callable
 import numpy as np
 
 from emergent_icl.data.classes import POOLS, Pool
-from emergent_icl.data.sequences import Sequences, Task
+from emergent_icl.data.sequences import Sampler, Sequences
 from emergent_icl.errors import UserError, require
+from emergent_icl.settings import declare
 
 Generator = np.random.Generator
 
+declare(
+    "data.burst_pattern",
+    (3, 3),
+    "Repeats of the query's class, then of others; single classes fill the rest",
+    minimum=1,
+)
+declare(
+    "data.exact_repeats",
+    False,
+    "The query's class shows the query's exemplar throughout a burst (Bratulić et al.); noise "
+    "stays fresh",
+)
+declare(
+    "data.shots",
+    4,
+    "Examples of each class in a few-shot sequence. If they do not fill the context they repeat, "
+    "so that the query stands where it did in training",
+    minimum=1,
+)
+declare("data.ways", 2, "Classes in a few-shot sequence", minimum=2)
 
-def bursty(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+
+def bursty(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
     """The query's class 3 times, another 3 times, and single classes in the remaining places."""
     pattern = task.data.burst_pattern
     pattern += (1,) * (task.data.context_length - sum(pattern))
@@ -24,38 +46,38 @@ def bursty(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
     return task.shuffle(rng, sequences, np.concatenate([np.arange(n) for n in pattern]))
 
 
-def non_bursty(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+def non_bursty(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
     """Every class is drawn independently."""
     return task.complete(rng, pool.draw(rng, count, task.length))
 
 
-def icl(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+def icl(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
     """Few-shot: classes of different characters, labelled 0, 1, ... at random."""
     ways = task.data.ways
     classes = pool.distinct(rng, count, ways, by=[task.classes.character])
     return few_shot(rng, task, classes, rng.random((count, ways)).argsort())
 
 
-def icl_any_labels(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+def icl_any_labels(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
     """Few-shot, with labels drawn afresh from all the training labels."""
     ways = task.data.ways
     classes = pool.distinct(rng, count, ways, by=[task.classes.character])
     return few_shot(rng, task, classes, task.random_labels(rng, count, ways))
 
 
-def flip(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+def flip(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
     """Few-shot, with the classes' own labels exchanged: the context contradicts the weights."""
     by = [task.classes.character, task.classes.label]
     classes = pool.distinct(rng, count, task.data.ways, by)
     return few_shot(rng, task, classes, np.roll(task.own_labels(rng, classes), 1, axis=1))
 
 
-def iwl(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+def iwl(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
     """All classes differ, so only the weights can know the query's label."""
     return task.complete(rng, pool.distinct(rng, count, task.length))
 
 
-def ciwl(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
+def ciwl(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
     """As `iwl`, but one unrelated context image carries the query's label."""
     sequences = iwl(rng, task, pool, count)
     place = rng.integers(task.data.context_length, size=count)
@@ -63,7 +85,7 @@ def ciwl(rng: Generator, task: Task, pool: Pool, count: int) -> Sequences:
     return sequences
 
 
-def few_shot(rng: Generator, task: Task, classes: np.ndarray, labels: np.ndarray) -> Sequences:
+def few_shot(rng: Generator, task: Sampler, classes: np.ndarray, labels: np.ndarray) -> Sequences:
     """Shows [N, ways] labelled classes `shots` times each, then asks for one of them.
 
     Shots repeat until the context is full, so that the query stands where it did in training.
@@ -92,22 +114,24 @@ class Kind:
       closed: The prediction is the best of the context's labels, not of all labels.
       any_own_label: Any label that the query's class owns is right.
       needs_memory: The answer involves trained labels, so holdout classes make no sense.
+      own_labels: The query's answer is its class's own label, so training on it teaches those.
     """
 
-    sample: Callable[[Generator, Task, Pool, int], Sequences]
+    sample: Callable[[Generator, Sampler, Pool, int], Sequences]
     pool: str = "trained"
     closed: bool = False
     any_own_label: bool = False
     needs_memory: bool = False
+    own_labels: bool = True
 
 
 KINDS: dict[str, Kind] = {
     "bursty": Kind(bursty, "zipf"),
     "non_bursty": Kind(non_bursty, "zipf", any_own_label=True, needs_memory=True),
-    "icl": Kind(icl, "holdout", closed=True),
-    "icl_any_labels": Kind(icl_any_labels, "holdout", closed=True),
+    "icl": Kind(icl, "holdout", closed=True, own_labels=False),
+    "icl_any_labels": Kind(icl_any_labels, "holdout", closed=True, own_labels=False),
     "iwl": Kind(iwl, any_own_label=True, needs_memory=True),
-    "flip": Kind(flip, closed=True, needs_memory=True),
+    "flip": Kind(flip, closed=True, needs_memory=True, own_labels=False),
     "ciwl": Kind(ciwl, needs_memory=True),
 }
 

@@ -1,4 +1,4 @@
-"""The tf.data pipeline: orders, parallelises, shards and prefetches blocks of sequences."""
+"""The tf.data pipeline: orders, parallelises and prefetches blocks of sequences."""
 
 import concurrent.futures
 import functools
@@ -7,8 +7,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from emergent_icl.data import sampling
-from emergent_icl.data.sequences import Batch, Task
+import jax
 
 
 @functools.cache
@@ -23,37 +22,39 @@ def tensorflow() -> Any:
     return tf
 
 
-def blocks(
-    task: Task, seed: int, batch_size: int, first_step: int = 0, host: int = 0, hosts: int = 1
-) -> Iterator[Batch]:
-    """Yields one host's rows of every block, from the block that holds `first_step` onwards."""
-    share = batch_size // hosts
-
-    def sample(index: int) -> Batch:
-        block = sampling.training_block(task, seed, batch_size, int(index))
-        return Batch(*(array[:, host * share : (host + 1) * share] for array in block))
-
+def prefetched(sample: Callable[[int], Any], first: int) -> Iterator[Any]:
+    """Yields `sample(first)`, `sample(first + 1)` and so on: trees of arrays, alike in type."""
+    indices = itertools.count(first)
+    block = sample(next(indices))
+    yield block
     # A block depends on its index alone, so training need not wait for TensorFlow's slow import.
-    indices = itertools.count(first_step // sampling.BLOCK_STEPS)
-    yield sample(next(indices))
     with concurrent.futures.ThreadPoolExecutor(1) as pool:
         importing = pool.submit(tensorflow)
         while not importing.done():
             yield sample(next(indices))
-    yield from _prefetched(importing.result(), sample, next(indices))
+    tf, (leaves, structure) = importing.result(), jax.tree.flatten(block)
+    types = [tf.as_dtype(leaf.dtype) for leaf in leaves]
+    failures: dict[int, Exception] = {}
 
+    def arrays(index: Any) -> list[Any]:
+        try:
+            return [index, *jax.tree.leaves(sample(int(index)))]
+        except Exception as error:  # TensorFlow would bury it in an error of its own.
+            failures[int(index)] = error
+            return [index, *leaves]
 
-def _prefetched(tf: Any, sample: Callable[[int], Batch], first: int) -> Iterator[Batch]:
-    def block(index: Any) -> Any:
-        return tf.numpy_function(sample, [index], [tf.int32] * 3 + [tf.uint32], stateful=False)
+    def tensors(index: Any) -> Any:
+        return tf.numpy_function(arrays, [index], [tf.int64, *types], stateful=False)
 
     options = tf.data.Options()
     options.autotune.enabled = False  # Closing an iterator waits out its sleep: up to a minute.
     dataset = (
-        tf.data.Dataset.range(first, 2**62)
-        .map(tf.autograph.experimental.do_not_convert(block), 2, deterministic=True)
+        tf.data.Dataset.range(next(indices), 2**62)
+        .map(tf.autograph.experimental.do_not_convert(tensors), 2, deterministic=True)
         .prefetch(2)
         .with_options(options)
     )
-    for arrays in dataset.as_numpy_iterator():
-        yield Batch(*arrays)
+    for index, *found in dataset.as_numpy_iterator():
+        if index in failures:
+            raise failures[index]
+        yield jax.tree.unflatten(structure, found)

@@ -10,24 +10,37 @@ import numpy as np
 
 from emergent_icl.data.dataset import Dataset, Statistics
 from emergent_icl.data.sequences import Batch
+from emergent_icl.settings import declare
+
+declare(
+    "data.noise",
+    0.0,
+    "Standard deviation of Gaussian noise on pixels in [0, 1], after resizing and before "
+    "standardising; fresh at every showing, in evaluation too",
+    minimum=0,
+    maximum=1_000,
+)
+declare("data.random_rare", False, "Rare classes become random items, new in each sequence")
 
 _NOISE, _RANDOM_ITEM, DROPOUT = range(3)  # The uses of a sequence's key.
 
 
 class Store(NamedTuple):
-    """The arrays that stay on the device. All but `items` are indexed by class."""
+    """The arrays that stay on the device. All but `items` and `noise` are indexed by class."""
 
     items: np.ndarray
     start: np.ndarray
     transform: np.ndarray
     rare: np.ndarray
+    noise: np.ndarray
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Store":
         table = dataset.task.classes
         rare = np.isin(np.arange(len(table.start)), table.pools["rare"].members)
         start, transform = table.start.astype(np.int32), table.transform.astype(np.int32)
-        return cls(dataset.bank.items, start, transform, rare)
+        noise = np.array(math.hypot(dataset.task.data.noise, dataset.bank.spread), np.float32)
+        return cls(dataset.bank.items, start, transform, rare, noise)
 
 
 class Showings(NamedTuple):
@@ -50,24 +63,24 @@ class Showings(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Presenter:
     augment: bool
-    noise: float
+    noisy: bool
     random_rare: bool
 
     @classmethod
     def of(cls, dataset: Dataset) -> "Presenter":
         data = dataset.task.data
-        return cls(data.augment, math.hypot(data.noise, dataset.bank.spread), data.random_rare)
+        return cls(data.augment, bool(data.noise or dataset.bank.spread), data.random_rare)
 
     @property
     def is_random(self) -> bool:
-        return bool(self.noise or self.random_rare)
+        return self.noisy or self.random_rare
 
     def __call__(self, store: Store, statistics: Statistics, showings: Showings) -> jax.Array:
         """Returns [M, ...] items: pixels in [0, 1] plus noise, vectors plus noise, or symbols."""
         return jax.vmap(lambda one: self._present(store, statistics, one))(showings)
 
     def _present(self, store: Store, statistics: Statistics, showing: Showings) -> jax.Array:
-        start, transform, rare = (jnp.asarray(table)[showing.classes] for table in store[1:])
+        start, transform, rare = (jnp.asarray(table)[showing.classes] for table in store[1:4])
         item = jnp.asarray(store.items)[start + showing.exemplars]
         is_image = item.dtype == jnp.uint8
         if self.augment:
@@ -81,9 +94,9 @@ class Presenter:
             else:
                 fresh = statistics.mean + statistics.std * jax.random.normal(key, item.shape)
             item = jnp.where(rare, fresh, item)
-        if self.noise:
+        if self.noisy:
             key = subkey(showing.keys, _NOISE, showing.places)
-            item += self.noise * jax.random.normal(key, item.shape)
+            item += store.noise * jax.random.normal(key, item.shape)
         return item
 
 

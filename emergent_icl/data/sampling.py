@@ -1,19 +1,73 @@
-"""The training stream and the evaluators' fixed sets, as pure functions of the seed."""
-
-import zlib
-from collections.abc import Iterable
+"""Draws the training mixture and the evaluators' sequences, and checks what kinds give."""
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl.data import kinds
-from emergent_icl.data.classes import SmallPoolError
-from emergent_icl.data.sequences import Batch, Sequences, Task, per_class
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.data.classes import TRAINING_POOLS
+from emergent_icl.data.sequences import Sampler, Sequences, per_class
+from emergent_icl.errors import LeftOutError, UserError, choose, require
+from emergent_icl.settings import declare
 
-# Steps whose batches share one generator. Changing it changes the data of every seed.
-BLOCK_STEPS = 128
-_TRAINING, _EVALUATION = 0, 1  # Keep the two streams of one seed apart.
+declare(
+    "data.p_bursty",
+    0.9,
+    "Share of bursty sequences. In the others, every class is drawn independently",
+    minimum=0,
+    maximum=1,
+)
+declare("data.bursty_pool", "zipf", "What bursty sequences draw from", choices=TRAINING_POOLS)
+declare("data.non_bursty_pool", "zipf", "What the others draw from", choices=TRAINING_POOLS)
+declare(
+    "data.mix",
+    (),
+    "`(kind, pool, share)` triples to train on as well, such as `((icl, trained, 0.1),)`. "
+    "`data.p_bursty` divides what is left",
+)
+declare(
+    "data.p_relabel",
+    0.0,
+    "Share of training sequences whose labels are dealt at random: few-shot meta-training at 1",
+    minimum=0,
+    maximum=1,
+)
+
+
+def check(data: ConfigDict) -> None:
+    for part in data.mix:
+        require(
+            isinstance(part, tuple) and len(part) == 3 and isinstance(part[2], int | float),
+            f"data.mix={data.mix} must hold (kind, pool, share) triples, such as "
+            "(('icl', 'trained', 0.1),).",
+        )
+        choose(kinds.KINDS, part[0], "data.mix's kind")
+        choose(dict.fromkeys(TRAINING_POOLS), part[1], "data.mix's pool")
+    shares = [share for _, _, share in data.mix]
+    require(
+        all(share >= 0 for share in shares) and sum(shares) <= 1 + 1e-9,
+        f"The shares in data.mix={data.mix} must be 0 or more and add up to at most 1.",
+    )
+    pattern = data.burst_pattern
+    require(
+        pattern
+        and all(type(repeats) is int for repeats in pattern)
+        and sum(pattern) <= data.context_length,
+        f"data.burst_pattern={pattern} must be positive counts that add up to at most "
+        f"data.context_length={data.context_length}.",
+    )
+    require(
+        not data.zipf_exponent or "zipf" in {pool for _, pool, _ in mixture(data)},
+        f"data.zipf_exponent={data.zipf_exponent} does nothing, since no training sequence draws "
+        "from the zipf pool. Change data.bursty_pool, data.non_bursty_pool or data.mix.",
+    )
+    bursts = data.p_bursty or any(kind == "bursty" for kind, _, _ in data.mix)
+    require(bursts or not data.exact_repeats, "data.exact_repeats needs data.p_bursty above 0.")
+    labels = data.num_labels or data.num_classes * data.labels_per_class
+    require(
+        not data.p_relabel or labels > data.context_length,
+        f"data.p_relabel needs {data.context_length + 1} labels to deal out; there are {labels}.",
+    )
+    require(data.ways <= labels, f"data.ways={data.ways} is more than the {labels} labels.")
 
 
 def mixture(data: ConfigDict) -> list[tuple[str, str, float]]:
@@ -27,7 +81,7 @@ def mixture(data: ConfigDict) -> list[tuple[str, str, float]]:
     return [part for part in parts if part[2] > 0]
 
 
-def training_sequences(rng: np.random.Generator, task: Task, count: int) -> Sequences:
+def training_sequences(rng: np.random.Generator, task: Sampler, count: int) -> Sequences:
     parts = mixture(task.data)
     choice = rng.choice(len(parts), size=count, p=[share for _, _, share in parts])
     arrays = np.empty((3, count, task.length), np.int32)
@@ -35,7 +89,7 @@ def training_sequences(rng: np.random.Generator, task: Task, count: int) -> Sequ
         rows = np.flatnonzero(choice == index)
         try:
             arrays[:, rows] = _sample(rng, task, kind, kinds.KINDS[kind], pool, len(rows))
-        except SmallPoolError as error:
+        except LeftOutError as error:
             raise UserError(
                 f"Cannot train on {kind} sequences: {error}. Change data.num_classes, "
                 "data.common_classes or the pool."
@@ -51,46 +105,36 @@ def training_sequences(rng: np.random.Generator, task: Task, count: int) -> Sequ
     return Sequences(classes, exemplars, labels)
 
 
-def training_block(task: Task, seed: int, batch_size: int, index: int) -> Batch:
-    """Returns the batches of steps `index * BLOCK_STEPS` onwards, as [BLOCK_STEPS, B, ...]."""
-    rng = np.random.default_rng([seed, _TRAINING, index])
-    batch = Batch.of(rng, training_sequences(rng, task, BLOCK_STEPS * batch_size))
-    return Batch(*(array.reshape(BLOCK_STEPS, batch_size, -1) for array in batch))
+def taught(task: Sampler) -> np.ndarray:
+    """Returns the classes whose own labels training can teach."""
+    data, pools = task.data, task.classes.pools
+    relabelling = {name for name, kind in kinds.KINDS.items() if not kind.own_labels}
+    members = [
+        pools[pool].members
+        for kind, pool, _ in mixture(data)
+        if data.p_relabel < 1 and kind not in relabelling
+    ]
+    classes = np.concatenate([np.zeros(0, int), *members])
+    return np.setdiff1d(classes, pools["rare"].members) if data.random_rare else classes
 
 
-def first_training_sequences(task: Task, seed: int, batch_size: int, count: int) -> Batch:
-    indices = range(-(-count // (BLOCK_STEPS * batch_size)))
-    blocks = [training_block(task, seed, batch_size, index) for index in indices]
-    return Batch(*(np.concatenate(a).reshape(-1, a[0].shape[-1])[:count] for a in zip(*blocks)))
-
-
-def evaluation_set(task: Task, seed: int, name: str, count: int) -> Batch:
+def evaluation_sequences(
+    rng: np.random.Generator, task: Sampler, name: str, count: int
+) -> Sequences:
     kind, pool = kinds.evaluator(name)
-    rng = np.random.default_rng([seed, _EVALUATION, zlib.crc32(name.encode())])
     try:
-        return Batch.of(rng, _sample(rng, task, name, kind, pool, count))
-    except SmallPoolError as error:
+        return _sample(rng, task, name, kind, pool, count)
+    except LeftOutError as error:
         if pool != "holdout":
-            raise SmallPoolError(f"Evaluator {name} cannot run: {error}.") from None
+            raise LeftOutError(f"Evaluator {name} cannot run: {error}.") from None
         raise UserError(
             f"Evaluator {name} cannot run: {error} (transforms of one character count once). "
             f"Raise data.holdout_classes={task.data.holdout_classes} or lower data.ways."
         ) from None
 
 
-def evaluation_sets(task: Task, seed: int, names: Iterable[str], count: int) -> dict[str, Batch]:
-    """Draws each evaluator's sequences, leaving out those whose training pool is too small."""
-    sets = {}
-    for name in names:
-        try:
-            sets[name] = evaluation_set(task, seed, name, count)
-        except SmallPoolError as error:
-            tell(f"{error} It is left out.")
-    return sets
-
-
 def _sample(
-    rng: np.random.Generator, task: Task, name: str, kind: kinds.Kind, pool: str, count: int
+    rng: np.random.Generator, task: Sampler, name: str, kind: kinds.Kind, pool: str, count: int
 ) -> Sequences:
     """Checks what a kind drew: on the device, an index out of range would pass silently."""
     sequences = Sequences(*kind.sample(rng, task, task.classes.pools[pool], count))

@@ -10,6 +10,10 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl.data.classes import Classes, Pool
+from emergent_icl.settings import declare
+
+declare("data.context_length", 8, "Item-label pairs before the query", minimum=1, maximum=1_024)
+declare("data.grouped", False, "Each round of repeats shows every class once")
 
 
 class Sequences(NamedTuple):
@@ -34,8 +38,8 @@ class Batch(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Task:
-    """What a sampler knows: the classes and the `data` settings."""
+class Sampler:
+    """The `task` that a kind is given: the classes, the `data` settings and the common steps."""
 
     classes: Classes
     data: ConfigDict
@@ -65,17 +69,19 @@ class Task:
 
     def exemplars(self, rng: np.random.Generator, classes: np.ndarray) -> np.ndarray:
         """Draws without replacement within a class, starting over when it runs out."""
-        classes = np.ascontiguousarray(classes.T)  # [T, N]
-        sizes = self.classes.size[classes]
-        chosen, rounds = np.zeros_like(sizes), np.zeros_like(sizes)
-        for t, size in enumerate(sizes):
-            same = classes[:t] == classes[t]
-            rounds[t], used = np.divmod(same.sum(0), size)
-            chosen[t] = rng.integers(size - used)
-            taken = np.where(same & (rounds[:t] == rounds[t]), chosen[:t], size)
-            for exemplar in np.sort(taken, axis=0)[: used.max(initial=0)]:
-                chosen[t] += chosen[t] >= exemplar  # Step over the exemplars already shown.
-        return chosen.T
+        order, showing = _by_class(classes)
+        sizes = self.classes.size[np.take_along_axis(classes, order, 1)]
+        used = showing % sizes
+        left = _unsorted(sizes - used, order)
+        chosen = np.take_along_axis(rng.integers(left.T).T, order, 1)
+        for count in range(1, used.max(initial=0) + 1):
+            rows, places = np.nonzero(used == count)
+            shown = np.sort(chosen[rows, places - np.arange(1, count + 1)[:, None]], axis=0)
+            choice = chosen[rows, places]
+            for exemplar in shown:
+                choice += choice >= exemplar  # Step over the exemplars already shown.
+            chosen[rows, places] = choice
+        return _unsorted(chosen, order)
 
     def shuffle(
         self, rng: np.random.Generator, sequences: Sequences, rounds: np.ndarray
@@ -89,5 +95,20 @@ class Task:
 
 def per_class(values: np.ndarray, classes: np.ndarray) -> np.ndarray:
     """Gives every showing of a class the value at its first showing in that sequence."""
-    first = (classes[:, :, None] == classes[:, None, :]).argmax(-1)
-    return np.take_along_axis(values, first, 1)
+    order, showing = _by_class(classes)
+    first = np.take_along_axis(order, np.arange(classes.shape[1]) - showing, 1)
+    return np.take_along_axis(values, _unsorted(first, order), 1)
+
+
+def _by_class(classes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the order that sorts each row, and in that order how often a class came before."""
+    order = np.argsort(classes, axis=1, kind="stable")
+    places = np.arange(classes.shape[1])
+    is_first = np.diff(np.take_along_axis(classes, order, 1), prepend=-1) != 0
+    return order, places - np.maximum.accumulate(places * is_first, axis=1)
+
+
+def _unsorted(values: np.ndarray, order: np.ndarray) -> np.ndarray:
+    restored = np.empty_like(values)
+    np.put_along_axis(restored, order, values, 1)
+    return restored

@@ -11,6 +11,7 @@ from emergent_icl.data import arrays, folders, glyphs, tfds
 from emergent_icl.data.bank import Bank, require_memory
 from emergent_icl.data.classes import TRANSFORMS
 from emergent_icl.errors import UserError, require
+from emergent_icl.settings import SETTINGS, declare
 
 _GLYPH_EXEMPLARS = 20
 _OMNIGLOT_PARTS = ("images_background", "images_evaluation")
@@ -80,6 +81,71 @@ SOURCES: dict[str, Callable[[ConfigDict], Bank]] = {
     "gaussian": gaussian,
     "symbols": symbols,
 }
+
+# Settings that only some of those read. Another would ignore them in silence.
+_READ_ONLY_BY = {
+    "path": ("omniglot", "folder", "array", "tfds"),
+    "name": ("tfds",),
+    "split": ("tfds",),
+    "label": ("folder", "array", "tfds"),
+    "dimensions": ("gaussian",),
+    "epsilon": ("gaussian",),
+}
+_BUILT_IN = tuple(SOURCES)
+
+declare("data.source", "omniglot", "Where items come from", choices=SOURCES, may_change="never")
+declare(
+    "data.path",
+    "",
+    "Local or `gs://`. Data that has moved is recognised by its content",
+    may_change="on resuming",
+)
+declare("data.name", "", "The data set, for `tfds`", may_change="never")
+declare("data.split", "train", "Its split, for `tfds`", may_change="never")
+declare(
+    "data.label",
+    "",
+    "What makes a class, where a `folder`, an `array` or a `tfds` set can be read in several ways",
+    may_change="on resuming",
+)
+declare(
+    "data.image_size",
+    105,
+    "Pictures are stretched to this square, by area means",
+    minimum=1,
+    maximum=4_096,
+    may_change="never",
+)
+declare(
+    "data.dimensions",
+    63,
+    "Of `gaussian` items",
+    minimum=1,
+    maximum=1_000_000,
+    may_change="never",
+)
+declare(
+    "data.epsilon",
+    0.1,
+    "The spread within a `gaussian` class",
+    minimum=0,
+    maximum=1_000,
+    may_change="never",
+)
+
+
+def check(data: ConfigDict) -> None:
+    for key, readers in _READ_ONLY_BY.items():
+        ignored = data.source in _BUILT_IN and data.source not in readers
+        require(
+            not ignored or data[key] == SETTINGS[f"data.{key}"].default,
+            f"data.source={data.source} does not read data.{key}={data[key]}. Leave it unset, or "
+            f"use data.source={' or '.join(readers)}.",
+        )
+    require(
+        data.source != "gaussian" or data.exemplars <= 1,
+        f"data.exemplars={data.exemplars}: every Gaussian item is new. Use 0, and data.epsilon.",
+    )
 
 
 def characters_needed(data: ConfigDict, exemplars: int = 1) -> int:

@@ -1,7 +1,9 @@
 """Layers that keep float32 parameters and statistics whatever precision they compute in."""
 
+import contextlib
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Collection
+from typing import Any
 
 import haiku as hk
 import jax
@@ -9,6 +11,8 @@ import jax.numpy as jnp
 
 EPSILON = 1e-5
 _DECAY = 0.9
+# What every parameter belongs to one of, for weight decay, freezing and warm starts.
+MODULES = ("encoder", "labels", "attention", "mlp", "recurrent", "head")
 
 Hook = Callable[[str, jax.Array], jax.Array]  # Sees a named activation, and may replace it.
 
@@ -27,6 +31,9 @@ class Mode:
       platform: What the pass is compiled for: "cpu", "gpu" or "tpu".
       dropout_keys: One key per sequence; without them there is no dropout.
       hook: Called on every named activation.
+      fixed_norms: The encoder runs as in evaluation even in a training pass.
+      wanted: The activations asked for by name. Costly ones exist only if they are.
+      modules: While initialising, is filled with the module of each parameter's path.
     """
 
     training: bool = False
@@ -34,9 +41,24 @@ class Mode:
     platform: str = dataclasses.field(default_factory=jax.default_backend)
     dropout_keys: jax.Array | None = None
     hook: Hook | None = None
+    fixed_norms: bool = False
+    wanted: Collection[str] = ()
+    modules: dict[str, str] | None = None
 
     def tap(self, name: str, x: jax.Array) -> jax.Array:
         return self.hook(name, x) if self.hook else x
+
+    def module(self, name: str) -> contextlib.AbstractContextManager:
+        """Declares which of MODULES the parameters made inside belong to. The innermost counts."""
+        found = self.modules
+        if found is None:
+            return contextlib.nullcontext()
+
+        def note(create: Callable[..., Any], shape: Any, dtype: Any, init: Any, at: Any) -> Any:
+            found[at.full_name] = name
+            return create(shape, dtype, init)
+
+        return hk.custom_creator(note)
 
     def dropout(self, x: jax.Array, rate: float, site: int) -> jax.Array:
         if self.dropout_keys is None or not rate:
@@ -113,5 +135,6 @@ class BatchNorm(hk.Module):
             hk.set_state("weight", _DECAY * weight + (1 - _DECAY))
         else:
             mean, variance = running / jnp.where(weight > 0, weight, 1)
+            variance = jnp.where(weight > 0, variance, 1)  # Before the first step.
         gain = scale * jax.lax.rsqrt(variance + EPSILON)
         return gain, offset - mean * gain

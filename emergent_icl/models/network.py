@@ -1,26 +1,30 @@
-"""The whole model: an encoder for items, a table for labels, a core and a head.
+"""The whole model, and its one forward pass: for training, evaluation and analysis alike.
 
-Shapes: B sequences, T items in each, D width, V labels.
+Shapes: B sequences, T items in each, S tokens, R predictions, D width, V labels.
 """
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
-import chex
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 from ml_collections import ConfigDict
 
-from emergent_icl.data.dataset import Dataset, Statistics
-from emergent_icl.errors import require
-from emergent_icl.models.layers import LayerNorm, Linear, Mode, wide
+from emergent_icl.data.dataset import Statistics
+from emergent_icl.errors import choose, require
+from emergent_icl.models.layers import MODULES, LayerNorm, Linear, Mode, wide
 from emergent_icl.models.recurrent import recurrent
 from emergent_icl.models.resnet import resnet
 from emergent_icl.models.transformer import transformer
+from emergent_icl.settings import declare
+from emergent_icl.settings.declarations import NEEDS_PLUGIN
+
+ENCODER = "encoder/"  # Begins the name of each of the encoder's activations.
 
 
 def linear(config: ConfigDict, mode: Mode, items: jax.Array) -> jax.Array:
@@ -42,6 +46,40 @@ CORES: dict[str, Callable[[ConfigDict, Mode, jax.Array, int], jax.Array]] = {
     "rnn": functools.partial(recurrent, hk.VanillaRNN),
 }
 
+declare(
+    "data.standardize",
+    False,
+    "Subtract the training classes' mean per pixel, and divide by one standard deviation",
+    may_change="never",
+)
+declare(
+    "model.encoder",
+    "resnet",
+    "`linear` also embeds vectors and symbols",
+    choices=ENCODERS,
+    may_change="never",
+)
+declare("model.core", "transformer", "What mixes the tokens", choices=CORES, may_change="never")
+declare("model.layers", 12, "Of the core", minimum=1, maximum=128, may_change="never")
+declare("model.width", 64, "Of every token", minimum=1, maximum=8_192, may_change="never")
+declare("model.tied_head", False, "Logits come from the label embeddings", may_change="never")
+declare(
+    "model.dropout",
+    0.0,
+    "On each attention, MLP or recurrent layer's output",
+    minimum=0,
+    maximum=0.99,
+)
+declare(
+    "model.dtype",
+    "float32",
+    "`bfloat16` computes the encoder, transformer and head in it. Parameters, statistics, the loss "
+    "and recurrent cores stay float32. `float32` keeps JAX's default precision for matrix "
+    "products: bfloat16 on a TPU, TF32 on recent GPUs",
+    choices=("float32", "bfloat16"),
+    may_change="never",
+)
+
 
 @dataclasses.dataclass(frozen=True)
 class Weights:
@@ -55,99 +93,139 @@ class Weights:
 jax.tree_util.register_dataclass(Weights)
 
 
+class Inputs(NamedTuple):
+    """What a model is shown."""
+
+    labels: Any  # [B, any]: rows of the label table, which for a token stream are its tokens.
+    items: Any = None  # [B, T, ...], if the task has any.
+    encoded: Any = None  # [B, T, D]: in place of `items`, where their encodings are known.
+
+
 @dataclasses.dataclass(frozen=True)
 class Network:
-    """Pure functions of the weights. The fields after `config` are sizes set by the data."""
+    """Pure functions of the weights. The task sets every field after `config`.
+
+    Attributes:
+      example: The shapes of one training sequence.
+      arrange: Makes tokens [B, S, D] of encoded items (or None) and embedded labels.
+      stride: A prediction is read from every so many tokens, from the first to the last.
+      num_symbols: How many integers the items are drawn from, if they are integers.
+    """
 
     config: ConfigDict
-    item_shape: tuple[int, ...]
+    example: Inputs
+    arrange: Callable[[Any, jax.Array], jax.Array]
+    stride: int
     num_labels: int
     num_symbols: int = 0
 
-    @classmethod
-    def of(cls, config: ConfigDict, dataset: Dataset) -> "Network":
-        bank = dataset.bank
-        require(
-            bank.form == "images" or config.model.encoder != "resnet",
-            f"data.source={config.data.source} gives {bank.form}, not images. "
-            "Set model.encoder=linear.",
-        )
-        symbols = int(bank.items.max()) + 1 if bank.form == "symbols" else 0
-        return cls(config, bank.items.shape[1:], dataset.task.classes.num_labels, symbols)
+    def init(self, key: jax.Array, statistics: Statistics, modules: Any = None) -> Weights:
+        inputs = jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), self.example)
+        # The parameters are the same everywhere, and the accelerators' operations trace fastest.
+        mode = Mode(platform="tpu", modules=modules)
+        init = hk.transform_with_state(lambda: self._forward(statistics, inputs, mode, False)).init
+        return Weights(*init(key), statistics)
 
-    def init(self, key: jax.Array, statistics: Statistics) -> Weights:
-        def forward() -> jax.Array:
-            length = self.config.data.context_length + 1
-            items = jnp.zeros((length, *self.item_shape), "i4" if self.num_symbols else "f4")
-            embedded = self._encode(statistics, items, Mode())
-            return self._logits(embedded[None], jnp.zeros((1, length - 1), jnp.int32), Mode())
+    def __call__(
+        self, weights: Weights, inputs: Inputs, mode: Mode, every: bool = False
+    ) -> tuple[jax.Array, hk.State]:
+        """Returns logits [B, R, V], at the last token or at `every` prediction, and new norms."""
+        apply = hk.transform_with_state(self._forward).apply
+        return apply(weights.params, weights.norms, None, weights.statistics, inputs, mode, every)
 
-        params, norms = hk.transform_with_state(forward).init(key)
-        return Weights(params, norms, statistics)
-
-    def encode(self, weights: Weights, items: jax.Array, mode: Mode) -> tuple[jax.Array, hk.State]:
-        """Embeds items [M, ...] as [M, D], and returns batch norm's new statistics."""
+    def encode(self, weights: Weights, items: jax.Array) -> jax.Array:
+        """The start of the forward pass, in evaluation: maps items [M, ...] to [M, D]."""
         apply = hk.transform_with_state(self._encode).apply
-        return apply(weights.params, weights.norms, None, weights.statistics, items, mode)
+        return apply(weights.params, weights.norms, None, weights.statistics, items, Mode())[0]
 
-    def logits(
-        self,
-        weights: Weights,
-        embedded: jax.Array,
-        context_labels: Any,
-        mode: Mode,
-        every_item: bool = False,
+    @property
+    def shapes(self) -> Weights:
+        return self._layout[0]
+
+    @property
+    def modules(self) -> dict[str, str]:
+        """Says which of MODULES each parameter, by its path, belongs to."""
+        return self._layout[1]
+
+    @functools.cached_property
+    def _layout(self) -> tuple[Weights, dict[str, str]]:
+        modules: dict[str, str] = {}
+        items = self.example.items
+        shape = () if items is None else items.shape[2:]
+        blank = Statistics(np.zeros(shape, np.float32), np.ones((), np.float32))
+        shapes = jax.eval_shape(lambda s: self.init(jax.random.key(0), s, modules), blank)
+        for module in modules.values():
+            choose(dict.fromkeys(MODULES), module, "mode.module")
+        return shapes, modules
+
+    def _forward(
+        self, statistics: Statistics, inputs: Inputs, mode: Mode, every: bool
     ) -> jax.Array:
-        """Maps items [B, T, D] and the context's labels [B, T - 1] to the query's logits [B, V].
+        model, encoded = self.config.model, inputs.encoded
+        if inputs.items is not None:
+            grid = inputs.items.shape[:2]
+            items = inputs.items.reshape(-1, *inputs.items.shape[2:])
+            encoded = self._encode(statistics, items, _in_encoder(mode, grid)).reshape(*grid, -1)
+        if encoded is not None:
+            encoded = mode.tap("items", encoded)
 
-        With `every_item` it gives the logits at each item's position, [B, T, V].
-        """
-        apply = hk.transform(self._logits).apply
-        return apply(weights.params, None, embedded, context_labels, mode, every_item)
+        inits = hk.initializers
+        init = inits.RandomNormal() if model.tied_head else inits.TruncatedNormal(0.02)
+        with mode.module("labels"), hk.name_scope("labels"):
+            table = hk.get_parameter("embedding", (self.num_labels, model.width), init=init)
+        tokens = self.arrange(encoded, self._narrow(jnp.asarray(table)[inputs.labels]))
+
+        # The last row is all that the last layer owes, unless someone looks at the others.
+        rows = tokens.shape[1] if every or mode.hook else 1
+        core = choose(CORES, model.core, "model.core", f" {NEEDS_PLUGIN}")
+        with mode.module("attention"):
+            states = core(model, mode, mode.tap("tokens", tokens), rows)
+        expected = (len(tokens), rows, model.width)
+        require(
+            jnp.shape(states) == expected,
+            f"model.core={model.core} must return the last `rows` states, {list(expected)}, not "
+            f"{list(jnp.shape(states))}.",
+        )
+        with mode.module("head"):
+            states = mode.tap("final", LayerNorm(name="final_norm")(states))
+            return self._head(states[:, :: self.stride] if every else states[:, -1:], table)
 
     def _encode(self, statistics: Statistics, items: jax.Array, mode: Mode) -> jax.Array:
         model = self.config.model
-        with hk.name_scope("encoder"):
+        with mode.module("encoder"), hk.name_scope("encoder"):
             if self.num_symbols:  # The linear map of a one-hot vector.
-                table = hk.get_parameter(
-                    "embedding",
-                    (self.num_symbols, model.width),
-                    init=hk.initializers.RandomNormal(),
-                )
-                embedded = self._narrow(table[items])
-            else:
-                if self.config.data.standardize:
-                    items = (items - statistics.mean) / statistics.std
-                embedded = ENCODERS[model.encoder](model, mode, self._narrow(items))
-        return jax.lax.stop_gradient(embedded) if model.frozen_encoder else embedded
+                shape, init = (self.num_symbols, model.width), hk.initializers.RandomNormal()
+                table = hk.get_parameter("embedding", shape, init=init)
+                return self._narrow(jnp.asarray(table)[items])
+            if self.config.data.standardize:
+                items = (items - statistics.mean) / statistics.std
+            if "input" in mode.wanted:
+                items = mode.tap("input", items)
+            encoder = choose(ENCODERS, model.encoder, "model.encoder", f" {NEEDS_PLUGIN}")
+            return encoder(model, mode, self._narrow(items))
 
-    def _logits(
-        self, embedded: jax.Array, context_labels: jax.Array, mode: Mode, every_item: bool = False
-    ) -> jax.Array:
-        model = self.config.model
-        batch, length, width = embedded.shape
-        chex.assert_shape(context_labels, (batch, length - 1))
-        inits = hk.initializers
-        init = inits.RandomNormal() if model.tied_head else inits.TruncatedNormal(0.02)
-        with hk.name_scope("labels"):
-            table = hk.get_parameter("embedding", (self.num_labels, width), init=init)
-        labels = jnp.asarray(table)[context_labels].astype(embedded.dtype)
-        labels = jnp.pad(labels, ((0, 0), (0, 1), (0, 0)))  # The query has none.
-        if model.joined_tokens:
-            tokens = embedded + labels
-        else:
-            tokens = jnp.stack([embedded, labels], axis=2).reshape(batch, -1, width)[:, :-1]
-
-        # The query's row is all that the last layer owes, unless someone looks at the others.
-        rows = tokens.shape[1] if every_item or mode.hook else 1
-        states = CORES[model.core](model, mode, mode.tap("tokens", tokens), rows)
-        states = mode.tap("final", LayerNorm(name="final_norm")(states))
-        states = states[:, :: 1 if model.joined_tokens else 2] if every_item else states[:, -1]
-        if not model.tied_head:
+    def _head(self, states: jax.Array, table: jax.Array) -> jax.Array:
+        if not self.config.model.tied_head:
             return wide(Linear(self.num_labels, name="head")(states))
         with hk.name_scope("head"):
             bias = hk.get_parameter("bias", (self.num_labels,), init=jnp.zeros)
-        return wide(states / math.sqrt(width) @ table.astype(states.dtype).T) + bias
+        rows = states.reshape(-1, states.shape[-1]) / math.sqrt(states.shape[-1])
+        logits = wide(rows @ table.astype(states.dtype).T) + bias
+        return logits.reshape(*states.shape[:-1], -1)
 
     def _narrow(self, x: jax.Array) -> jax.Array:
         return x.astype(jnp.bfloat16) if self.config.model.dtype == "bfloat16" else x
+
+
+def _in_encoder(mode: Mode, grid: tuple[int, ...]) -> Mode:
+    """The encoder sees a flat list of items, and a hook sees them by sequence."""
+
+    def hook(name: str, x: jax.Array) -> jax.Array:
+        return mode.tap(ENCODER + name, x.reshape(*grid, *x.shape[1:])).reshape(x.shape)
+
+    return dataclasses.replace(
+        mode,
+        training=mode.training and not mode.fixed_norms,
+        hook=hook if mode.hook else None,
+        wanted=[name.removeprefix(ENCODER) for name in mode.wanted if name.startswith(ENCODER)],
+    )

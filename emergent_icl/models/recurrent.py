@@ -4,6 +4,7 @@ import haiku as hk
 import jax
 from ml_collections import ConfigDict
 
+from emergent_icl.errors import require
 from emergent_icl.models.layers import Mode, wide
 
 
@@ -15,10 +16,16 @@ def recurrent(
     rows: int,
 ) -> jax.Array:
     """Maps tokens [B, S, D] to the states of the last `rows` of them, always in float32."""
+    require(
+        not config.attention_only and config.positions in ("sinusoidal", "none"),
+        f"model.core={config.core} has no attention and no positions. Leave "
+        "model.attention_only and model.positions unset.",
+    )
     x = wide(x)
     for index in range(config.layers):
         core = cell(config.width, name=f"recurrent{index}")
         start = jax.tree.map(lambda s, x=x: s.astype(x.dtype), core.initial_state(len(x)))
-        x, _ = hk.dynamic_unroll(core, x, start, time_major=False)
+        with mode.module("recurrent"):
+            x, _ = hk.dynamic_unroll(core, x, start, time_major=False)
         x = mode.tap(f"layer{index}/output", mode.dropout(x, config.dropout, index))
     return x[:, -rows:]

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
+from emergent_icl.errors import require
 from emergent_icl.models import cpu_ops
 from emergent_icl.models.layers import BatchNorm, Mode, wide
 
@@ -50,6 +51,10 @@ def _kernel(name: str, size: int, inputs: int, outputs: int) -> jax.Array:
 
 def resnet(config: ConfigDict, mode: Mode, images: jax.Array) -> jax.Array:
     """Maps images [N, H, W, C] to [N, width]."""
+    require(
+        config.width >= BOTTLENECK,
+        f"model.width={config.width} is too narrow for the ResNet's bottleneck. Use 4 or more.",
+    )
     on_cpu = mode.platform == "cpu"
     ops = _Ops(cpu_ops.stem, cpu_ops.convolve, 0) if on_cpu else _Ops(_stem, _convolve, 3)
     axis = ops.channel_axis

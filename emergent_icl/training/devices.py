@@ -1,153 +1,166 @@
-"""Everything that knows there is more than one device or host."""
+"""The devices that a run is given, and all that it does because there may be several."""
 
 import contextlib
-import ipaddress
+import dataclasses
 import json
 import math
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import jax
 import numpy as np
+import psutil
 from jax.experimental import multihost_utils
 from ml_collections import ConfigDict
 
-from emergent_icl.errors import UserError, require
+from emergent_icl.errors import UserError
 
 T = TypeVar("T")
 _AXIS = "devices"
+_divided = False  # Whether the CPU's devices are of our making, and not the user's.
 
 
-def join_cluster(coordinator: str = "", processes: int = 0, process: int = -1) -> None:
-    """Connects to the other hosts: those given, or else those that Cloud TPU or Slurm reports."""
-    jax.config.update("jax_enable_preemption_service", False)  # The training loop handles SIGTERM.
-    if not coordinator and not processes and process < 0:
-        try:
-            jax.distributed.initialize()
-        except ValueError:
-            raise UserError(
-                "--distributed found no Cloud TPU or Slurm cluster. Give --coordinator=HOST:PORT, "
-                "--num_processes and --process_id."
-            ) from None
-        return
-    host, _, port = coordinator.rpartition(":")
-    require(
-        host and port.isdigit() and 0 <= process < processes,
-        "Give all of --coordinator=HOST:PORT, --num_processes=N and --process_id=0..N-1.",
-    )
-    jax.distributed.initialize(
-        coordinator,
-        processes,
-        process,
-        cluster_detection_method="deactivate",
-        coordinator_bind_address=coordinator if _is_loopback(host) else None,
-    )
+def cores() -> int:
+    process = psutil.Process()
+    return len(process.cpu_affinity()) if hasattr(process, "cpu_affinity") else os.cpu_count() or 1
 
 
-def _is_loopback(host: str) -> bool:
-    try:
-        return ipaddress.ip_address(host.strip("[]")).is_loopback
-    except ValueError:
-        return host == "localhost"
+@dataclasses.dataclass(frozen=True)
+class Devices:
+    """This host's devices of a run. Each of its other hosts, if any, has as many."""
+
+    local: tuple[Any, ...]
+    hosts: int = 1
+
+    @classmethod
+    def everything(cls, config: ConfigDict, every_host: bool = True) -> "Devices":
+        """Returns every device of this host, and by default of the others.
+
+        Many of the ResNet's operations use one core, so a CPU is made into several devices for
+        it, unless JAX has already started or the user has set their number.
+        """
+        global _divided
+        chosen = jax.config.values["jax_num_cpu_devices"] > 0
+        chosen |= "device_count" in os.environ.get("XLA_FLAGS", "")
+        if not chosen and not jax.distributed.is_initialized():
+            with contextlib.suppress(RuntimeError):
+                jax.config.update("jax_num_cpu_devices", 4 if cores() >= 4 else min(cores(), 2))
+                _divided = True
+        local = jax.local_devices()
+        if _divided and local[0].platform == "cpu":
+            is_resnet = config.task == "pairs" and config.model.encoder == "resnet"
+            local = local[: math.gcd(len(local), config.batch_size) if is_resnet else 1]
+        return cls(tuple(local), jax.process_count() if every_host else 1)
+
+    @classmethod
+    def each(cls) -> list["Devices"]:
+        """Returns this host's devices, each on its own."""
+        local = jax.local_devices()
+        whole_cpu = _divided and local[0].platform == "cpu"
+        return [cls((device,)) for device in (local[:1] if whole_cpu else local)]
+
+    @property
+    def count(self) -> int:
+        return len(self.local) * self.hosts
+
+    @property
+    def platform(self) -> str:
+        return self.local[0].platform
+
+    @property
+    def host(self) -> int:
+        return jax.process_index() if self.hosts > 1 else 0
+
+    @property
+    def is_lead(self) -> bool:
+        """Whether this is the one host that touches the run's directory."""
+        return self.host == 0
+
+    def describe(self) -> dict[str, Any]:
+        return {"devices": f"{self.count} x {self.local[0].device_kind}", "hosts": self.hosts}
+
+    def average(self, tree: T) -> T:
+        """Averages over the devices, inside a function from `parallel`."""
+        return jax.lax.pmean(tree, _AXIS) if self.count > 1 else tree
+
+    def parallel(self, function: Callable[[Any, Any, Any], Any], update: bool = False) -> Any:
+        """Compiles `function(state, constants, share)` to run on every device.
+
+        `share` comes from `split`; the other two are the same everywhere. An `update` returns the
+        new state, in the old one's memory. Any other function returns rows, for `gather`.
+        """
+        if self.count == 1 and jax.process_count() > 1:
+            # pmap would look for the other hosts' devices.
+            return _on_one_device(function, update, self.local[0])
+        return jax.pmap(
+            function,
+            _AXIS,
+            in_axes=(None, None, 0),
+            out_axes=None if update else 0,
+            donate_argnums=(0,) if update else (),
+            devices=self.local if self.hosts == 1 else None,
+        )
+
+    def replicate(self, tree: T) -> T:
+        mesh = jax.sharding.Mesh(np.array(self.local), (_AXIS,))
+        return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
+
+    def replicate_constant(self, tree: T) -> T:
+        """`replicate` for arrays that never change. CPU devices share one copy, once aligned."""
+        if self.platform == "cpu":
+            tree = jax.device_get(jax.device_put(tree, self.local[0]))
+        return self.replicate(tree)
+
+    def split(self, tree: T, axis: int = 0) -> T:
+        """Deals this host's rows, which lie along `axis`, to its devices."""
+        return jax.tree.map(lambda array: np.stack(np.split(array, len(self.local), axis)), tree)
+
+    def host_rows(self, tree: T, axis: int = 0) -> T:
+        """Takes this host's part of rows that every host has."""
+        return jax.tree.map(lambda array: np.split(array, self.hosts, axis)[self.host], tree)
+
+    def gather(self, tree: Any) -> Any:
+        """Joins the rows from every device: the inverse of `split(host_rows(...))`."""
+        rows = jax.tree.map(lambda array: np.concatenate(np.asarray(array)), tree)
+        return rows if self.hosts == 1 else multihost_utils.process_allgather(rows, tiled=True)
+
+    def largest(self, value: int) -> int:
+        """Returns the maximum over the hosts."""
+        if self.hosts == 1:
+            return value
+        return int(multihost_utils.process_allgather(np.array([value], np.int32)).max())
+
+    def from_lead(self, tree: T) -> T:
+        """Gives every host the lead's arrays."""
+        return tree if self.hosts == 1 else multihost_utils.broadcast_one_to_all(tree)
+
+    def on_lead(self, function: Callable[[], T]) -> T:
+        """Calls `function` on the lead. Each host gets its result, through JSON, or its failure."""
+        if self.hosts == 1:
+            return function()
+        reply: dict[str, Any] = {}
+        failure = None
+        if self.is_lead:
+            try:
+                reply["result"] = function()
+            except Exception as error:  # Whatever it is, the other hosts must not be left waiting.
+                reply = {"error": str(error), "mistake": isinstance(error, UserError)}
+                failure = error
+        message = np.frombuffer(json.dumps(reply).encode(), np.uint8)
+        # A power of two, since each new length compiles a new broadcast.
+        size = self.largest(max(4096, 1 << len(message).bit_length()))
+        padded = np.pad(message, (0, size - len(message)), constant_values=ord(" "))
+        reply = json.loads(np.asarray(self.from_lead(padded), np.uint8).tobytes())
+        if "error" in reply:
+            raise failure or (UserError if reply["mistake"] else OSError)(reply["error"])
+        return reply["result"]
 
 
-def divide_cpu(configs: Sequence[ConfigDict]) -> None:
-    """Makes several devices of the CPU for the ResNet, many of whose operations use one core.
+def _on_one_device(function: Callable[[Any, Any, Any], Any], update: bool, device: Any) -> Any:
+    def call(state: Any, constants: Any, share: Any) -> Any:
+        result = function(state, constants, jax.tree.map(lambda array: array[0], share))
+        return result if update else jax.tree.map(lambda array: array[None], result)
 
-    It acts only before JAX's first computation, and leaves a count that the user has set.
-    """
-    resnets = all(config.model.encoder == "resnet" for config in configs)
-    chosen = jax.config.values["jax_num_cpu_devices"] > 0
-    if resnets and not chosen and "device_count" not in os.environ.get("XLA_FLAGS", ""):
-        cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-        most = 4 if (cores or 1) >= 4 else min(cores or 1, 2)
-        count = math.gcd(most, *(config.batch_size for config in configs))
-        with contextlib.suppress(RuntimeError):
-            jax.config.update("jax_num_cpu_devices", count)
-
-
-def is_lead() -> bool:
-    """Whether this is the one host that touches the work directory."""
-    return jax.process_index() == 0
-
-
-def average(tree: T) -> T:
-    """Averages over all devices, inside a function from `parallel`."""
-    return jax.lax.pmean(tree, _AXIS) if jax.device_count() > 1 else tree
-
-
-def parallel(function: Callable[[Any, Any, Any], Any], update: bool = False) -> Callable[..., Any]:
-    """Compiles `function(state, constants, share)` to run on every device.
-
-    `share` comes from `split`; the other two are the same everywhere. An `update` returns the new
-    state, in the old one's memory. Any other function returns rows, to be passed to `gather`.
-    """
-    return jax.pmap(
-        function,
-        _AXIS,
-        in_axes=(None, None, 0),
-        out_axes=None if update else 0,
-        donate_argnums=(0,) if update else (),
-    )
-
-
-def replicate(tree: T) -> T:
-    mesh = jax.sharding.Mesh(np.array(jax.local_devices()), (_AXIS,))
-    return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
-
-
-def replicate_constant(tree: T) -> T:
-    """`replicate` for arrays that never change. CPU devices share one copy, if JAX aligned it."""
-    on_cpu = jax.default_backend() == "cpu"
-    return replicate(jax.device_get(jax.device_put(tree)) if on_cpu else tree)
-
-
-def split(tree: T, axis: int = 0) -> T:
-    """Deals this host's rows, which lie along `axis`, to its devices."""
-    count = jax.local_device_count()
-    return jax.tree.map(lambda array: np.stack(np.split(array, count, axis)), tree)
-
-
-def host_rows(tree: T) -> T:
-    """Takes this host's part of rows that every host has."""
-    return jax.tree.map(lambda a: np.split(a, jax.process_count())[jax.process_index()], tree)
-
-
-def gather(tree: Any) -> Any:
-    """Joins the rows from every device of every host: the inverse of `split(host_rows(...))`."""
-    rows = jax.tree.map(lambda array: np.concatenate(np.asarray(array)), tree)
-    return rows if jax.process_count() == 1 else multihost_utils.process_allgather(rows, tiled=True)
-
-
-def largest(*values: int) -> list[int]:
-    """Returns the maximum of each value over the hosts."""
-    if jax.process_count() == 1:
-        return list(values)
-    return multihost_utils.process_allgather(np.array(values, np.int32)).max(0).tolist()
-
-
-def from_lead(tree: T) -> T:
-    """Gives every host the lead's arrays."""
-    return tree if jax.process_count() == 1 else multihost_utils.broadcast_one_to_all(tree)
-
-
-def on_lead(function: Callable[[], T]) -> T:
-    """Calls `function` on the lead. Every host gets its result, through JSON, or its failure."""
-    if jax.process_count() == 1:
-        return function()
-    reply: dict[str, Any] = {}
-    failure = None
-    if is_lead():
-        try:
-            reply["result"] = function()
-        except Exception as error:  # Whatever it is, the other hosts must not be left waiting.
-            reply, failure = {"error": str(error), "mistake": isinstance(error, UserError)}, error
-    message = np.frombuffer(json.dumps(reply).encode(), np.uint8)
-    # A power of two, since each new length compiles a new broadcast.
-    (size,) = largest(max(4096, 1 << len(message).bit_length()))
-    padded = np.pad(message, (0, size - len(message)), constant_values=ord(" "))
-    reply = json.loads(np.asarray(from_lead(padded), np.uint8).tobytes())
-    if "error" in reply:
-        raise failure or (UserError if reply["mistake"] else OSError)(reply["error"])
-    return reply["result"]
+    here = jax.NamedSharding(jax.sharding.Mesh(np.array([device]), (_AXIS,)), jax.P())
+    return jax.jit(call, in_shardings=here, out_shardings=here, donate_argnums=0 if update else ())

@@ -1,158 +1,163 @@
-"""Scores a model on the evaluators' fixed sequences.
-
-Shapes: N sequences, T items in each, D width, V labels, A right answers.
-"""
+"""Scores a model on the evaluators' fixed sequences."""
 
 import dataclasses
+import functools
 import math
-from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from emergent_icl.data import kinds
-from emergent_icl.data.presentation import Presenter, Showings, Store
-from emergent_icl.data.sequences import Batch, Task
-from emergent_icl.errors import DivergedError
+from emergent_icl.errors import DivergedError, require
 from emergent_icl.models.layers import Mode
-from emergent_icl.models.network import Network, Weights
-from emergent_icl.training import devices
+from emergent_icl.models.network import ENCODER, Inputs, Weights
+from emergent_icl.tasks import hooks, objectives
+from emergent_icl.tasks.hooks import Hooks
+from emergent_icl.tasks.task import Exam, Score, Task
+from emergent_icl.training.devices import Devices
 
 # Per device and call.
-_MAX_ITEM_VALUES = 2**21
+_MAX_VALUES = 2**21
+_MAX_ITEMS = 1_024
 _MAX_SEQUENCES = 250
+MAX_HOOKED_SEQUENCES = 4_096
 
-Patches = Mapping[str, tuple[Any, Any]]  # Activation name -> (where to replace it, with what).
-
-
-class Guesses(NamedTuple):
-    open: Any  # [N]: the best of all labels.
-    closed: Any  # [N]: the best of the context's labels.
-    loss: Any  # [N]: minus the log probability, among all labels, of the right answers together.
+Scores = dict[str, dict[str, Score]]  # By evaluator, then by measure.
 
 
-def right_answers(task: Task, name: str, batch: Batch) -> np.ndarray:
-    """Returns [N, A] labels, padded by repeating one."""
-    choices = np.arange(task.data.labels_per_class, dtype=np.int32)
-    if kinds.evaluator(name)[0].any_own_label:
-        return task.classes.label[batch.classes[:, -1:]].astype(np.int32) + choices
-    return batch.labels[:, -1:] + 0 * choices
+@dataclasses.dataclass
+class Scorer:
+    """The compiled half of an evaluation, under the model and hooks of `task`."""
 
+    task: Task
+    devices: Devices
 
-def guess(logits: jax.Array, context_labels: jax.Array, answers: jax.Array) -> Guesses:
-    in_context = jnp.take_along_axis(logits, context_labels, 1).argmax(1, keepdims=True)
-    first_time = jnp.diff(answers, prepend=-1) != 0
-    right = jax.nn.logsumexp(jnp.take_along_axis(logits, answers, 1), 1, where=first_time)
-    closed = jnp.take_along_axis(context_labels, in_context, 1)[:, 0]
-    return Guesses(logits.argmax(1), closed, jax.nn.logsumexp(logits, 1) - right)
+    def __post_init__(self) -> None:
+        self.encode = self.devices.parallel(self._encode)
+        self.measure = self.devices.parallel(self.measure_share)
 
+    def _encode(self, weights: Weights, store: Any, showings: Any) -> jax.Array:
+        items = self.task.present(store, weights.statistics, showings)
+        return self.task.network.encode(weights, items)
 
-def summarize(name: str, batch: Batch, answers: np.ndarray, guesses: Guesses) -> dict[str, float]:
-    def among(guessed: np.ndarray, labels: np.ndarray) -> float:
-        return float(np.mean(np.any(guessed[:, None] == labels, axis=1)))
-
-    loss = float(np.mean(np.asarray(guesses.loss), dtype=np.float64))
-    if not math.isfinite(loss):  # The argmax of NaNs would score a plausible 0.5.
-        raise DivergedError(f"the loss of evaluator {name} is {loss}")
-    closed = kinds.evaluator(name)[0].closed
-    metrics = {
-        "accuracy": among(guesses.closed if closed else guesses.open, answers),
-        "loss": loss,
-        "from_context": among(guesses.open, batch.labels[:, :-1]),
-    }
-    if closed:
-        metrics["open_accuracy"] = among(guesses.open, answers)
-    return {f"{name}/{key}": value for key, value in metrics.items()}
+    def measure_share(
+        self, weights: Weights, constants: Any, share: Any, extra: Hooks | None = None
+    ) -> tuple[Mapping[str, Score], Mapping[str, Score]]:
+        """Returns the task's measures, and the user's metrics."""
+        task, (store, step), (batch, answers, inputs) = self.task, constants, share
+        if inputs is None:
+            inputs = task.inputs(store, weights.statistics, batch)
+        view = hooks.View(task.config, step, batch, False, weights.params)
+        targets = task.targets(batch, training=False)
+        every, record = targets.labels.shape[1] > 1, bool(task.config.metrics)
+        logits, _ = hooks.forward(task.network, weights, inputs, view, Mode(), every, extra, record)
+        return task.measure(logits, batch, answers), objectives.metrics(logits, targets, view)
 
 
 @dataclasses.dataclass
 class Evaluation:
-    """Embeds each distinct item once, then runs the core on every sequence, across all devices."""
+    """Encodes each distinct item once, then runs the core on every sequence, on all devices."""
 
-    network: Network
-    presenter: Presenter
     task: Task
-    sets: Mapping[str, Batch]
-
-    def __post_init__(self) -> None:
-        self._embed = devices.parallel(self._embed_share)
-        self._guess = devices.parallel(self._guess_share)
-        if not self.sets:
-            return
-        everything = Batch(*map(np.concatenate, zip(*self.sets.values())))
-        showings = Showings.of(everything)
-        identity = np.arange(len(showings.classes))
-        if not self.presenter.is_random:
-            identity = showings.classes * self.task.classes.size.max() + showings.exemplars
-        _, first, inverse = np.unique(identity, return_index=True, return_inverse=True)
-        self._showings = Showings(*(array[first] for array in showings))
-        ends = np.cumsum([len(batch.classes) for batch in self.sets.values()])
-        rows = np.split(inverse.reshape(everything.classes.shape), ends[:-1])
-        self._rows = dict(zip(self.sets, rows))
+    exams: Sequence[Exam]
 
     def __call__(
         self,
+        scorer: Scorer,
         weights: Weights,
-        store: Store,
-        patches: Patches | None = None,
+        store: Any,
+        step: int,
+        extra: Hooks | None = None,
         between_calls: Callable[[], None] = lambda: None,
-    ) -> dict[str, float]:
-        metrics: dict[str, float] = {}
-        for name, embedded in self.embed(weights, store, between_calls).items():
-            batch = self.sets[name]
-            answers = right_answers(self.task, name, batch)
-            guesses = _in_chunks(
-                lambda share: self._guess(weights, dict(patches or {}), share),
-                (embedded, batch.labels[:, :-1], answers),
-                _MAX_SEQUENCES,
-                between_calls,
-            )
-            metrics |= summarize(name, batch, answers, guesses)
-        return metrics
+    ) -> Scores:
+        """`extra` hooks run uncompiled, so that they may be any Python and cost no compilation."""
+        devices, constants = scorer.devices, (store, np.int32(step))
+        hooked = [name for layer in (*hooks.of(scorer.task.config), extra or {}) for name in layer]
+        shown = [exam.inputs for exam in self.exams]
+        limit, items = self._sequences_per_call, self.task.network.example.items
+        if self._distinct and not any(name.startswith(ENCODER) for name in hooked):
+            shown = self._encoded(scorer, weights, store, between_calls)
+        elif items is not None:
+            limit = max(1, min(limit, _MAX_VALUES // items.size))
 
-    def embed(
-        self, weights: Weights, store: Store, between_calls: Callable[[], None] = lambda: None
-    ) -> dict[str, np.ndarray]:
-        """Returns each evaluator's items as [N, T, D]."""
-        if not self.sets:
-            return {}
-        limit = max(1, _MAX_ITEM_VALUES // max(256, math.prod(self.network.item_shape)))
-        embedded = _in_chunks(
-            lambda share: self._embed(weights, store, share), self._showings, limit, between_calls
-        )
-        return {name: embedded[rows] for name, rows in self._rows.items()}
+        def measure(rows: Any) -> Any:
+            between_calls()
+            if extra:
+                return jax.device_get(scorer.measure_share(weights, constants, rows, extra))
+            share = devices.split(devices.host_rows(rows))
+            return devices.gather(scorer.measure(weights, constants, share))
 
-    def _embed_share(self, weights: Weights, store: Store, showings: Showings) -> jax.Array:
-        items = self.presenter(store, weights.statistics, showings)
-        return self.network.encode(weights, items, Mode())[0]
+        scores = {}
+        for exam, inputs in zip(self.exams, shown):
+            count = len(exam.batch.keys)
+            most, ways = (MAX_HOOKED_SEQUENCES, 1) if extra else (limit, devices.count)
+            size = math.ceil(count / (math.ceil(count / (most * ways)) * ways)) * ways
+            measured, own = _in_chunks(measure, (exam.batch, exam.answers, inputs), size)
+            reported = {**self.task.scores(exam, measured), **exam.constants}
+            for name in own:
+                require(name not in reported, f"The metric {name} exists. Give yours another name.")
+            scores[exam.name] = reported | own
+        return scores
 
-    def _guess_share(self, weights: Weights, patches: Patches, share: Any) -> Guesses:
-        embedded, context_labels, answers = share
+    @functools.cached_property
+    def _distinct(self) -> tuple[Any, np.ndarray] | None:
+        if not self.exams or self.exams[0].inputs is not None:
+            return None
+        batches = (exam.batch for exam in self.exams)
+        return self.task.distinct_items(jax.tree.map(lambda *a: np.concatenate(a), *batches))
 
-        def patch(name: str, x: jax.Array) -> jax.Array:
-            if name not in patches:
-                return x
-            where, replacement = patches[name]
-            return jnp.where(where, replacement, x).astype(x.dtype)
+    def _encoded(
+        self, scorer: Scorer, weights: Weights, store: Any, between_calls: Callable[[], None]
+    ) -> list[Inputs | None]:
+        assert self._distinct is not None
+        (showings, places), devices = self._distinct, scorer.devices
 
-        mode = Mode(hook=patch if patches else None)
-        logits = self.network.logits(weights, embedded, context_labels, mode)
-        return guess(logits, context_labels, answers)
+        def encode(rows: Any) -> np.ndarray:
+            between_calls()
+            share = devices.split(devices.host_rows(rows))
+            return devices.gather(scorer.encode(weights, store, share))
+
+        # A size that does not follow the exact count, which differs between seeds.
+        values = math.prod(self.task.network.example.items.shape[2:])
+        size = min(_MAX_ITEMS, max(1, _MAX_VALUES // values), 1 << int(places.max()).bit_length())
+        encoded = _in_chunks(encode, showings, size * devices.count)
+        ends = np.cumsum([len(exam.batch.keys) for exam in self.exams])
+        return [
+            Inputs(exam.batch.labels[:, :-1], encoded=encoded[rows])
+            for exam, rows in zip(self.exams, np.split(places, ends[:-1]))
+        ]
+
+    @functools.cached_property
+    def _sequences_per_call(self) -> int:
+        """Bounds the largest array: the logits, or a layer's attention."""
+        network, exams = self.task.network, self.exams
+        if not exams:
+            return 1
+        one = jax.tree.map(lambda array: array[:1], exams[0].batch)
+        predictions = self.task.targets(one, training=False).labels.shape[1]
+        tokens = network.stride * network.example.labels.shape[1] + 1
+        largest = max(predictions * network.num_labels, network.config.model.heads * tokens**2)
+        return min(_MAX_SEQUENCES, max(1, 4 * _MAX_VALUES // largest))
 
 
-def _in_chunks(
-    function: Callable[[Any], Any], rows: Any, limit: int, between_calls: Callable[[], None]
-) -> Any:
-    """Maps a parallel function over rows in chunks of one size, and drops the padding."""
-    count, ways = len(jax.tree.leaves(rows)[0]), jax.device_count()
-    chunks = math.ceil(count / (limit * ways))
-    size = math.ceil(count / (chunks * ways)) * ways
-    results = []
-    for indices in np.minimum(np.arange(chunks * size), count - 1).reshape(chunks, size):
-        between_calls()
-        mine = devices.host_rows(indices)
-        share = devices.split(jax.tree.map(lambda array, mine=mine: array[mine], rows))
-        results.append(devices.gather(function(share)))
+def summarize(scores: Scores) -> dict[str, float]:
+    """Returns each measure's mean, as `EVALUATOR/MEASURE`."""
+    for name, measures in scores.items():
+        if not math.isfinite(
+            loss := measures["loss"].mean()
+        ):  # The argmax of NaNs would score 0.5.
+            raise DivergedError(f"the loss of evaluator {name} is {loss}")
+    return {
+        f"{name}/{measure}": score.mean()
+        for name, measures in scores.items()
+        for measure, score in measures.items()
+    }
+
+
+def _in_chunks(function: Callable[[Any], Any], rows: Any, size: int) -> Any:
+    """Maps a function over rows in chunks of one size, and drops the padding."""
+    count = len(jax.tree.leaves(rows)[0])
+    chunks = np.minimum(np.arange(math.ceil(count / size) * size), count - 1).reshape(-1, size)
+    results = [function(jax.tree.map(lambda array, i=i: array[i], rows)) for i in chunks]
     return jax.tree.map(lambda *parts: np.concatenate(parts)[:count], *results)

@@ -1,60 +1,40 @@
-"""The experiment: when to train, evaluate and save, and how to carry on after any interruption."""
+"""The experiment: trains, evaluates and saves on schedule, and resumes after any interruption."""
 
 import contextlib
-import dataclasses
+import itertools
 import math
 import time
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-import tqdm
 from ml_collections import ConfigDict
 
-from emergent_icl import cache, files, validation
-from emergent_icl import config as settings
-from emergent_icl.analysis import plots
-from emergent_icl.data import drawings, pipeline, sampling
-from emergent_icl.data.dataset import Dataset
-from emergent_icl.data.presentation import Presenter, Store
-from emergent_icl.data.sampling import BLOCK_STEPS
-from emergent_icl.data.sequences import Batch
+from emergent_icl import claims, files, settings
+from emergent_icl.data import pipeline
 from emergent_icl.errors import DivergedError, Stopped, require, tell
-from emergent_icl.models.network import Network
-from emergent_icl.training import checkpoints, devices, signals
-from emergent_icl.training.evaluation import Evaluation
-from emergent_icl.training.rundir import Row, RunDir
-from emergent_icl.training.step import State, Trainer
+from emergent_icl.runs import arrays, checkpoints, exports
+from emergent_icl.runs.checkpoints import Row
+from emergent_icl.runs.directory import RunDir
+from emergent_icl.runs.recorder import Recorder
+from emergent_icl.tasks import draws
+from emergent_icl.tasks.draws import BLOCK_STEPS
+from emergent_icl.training import configs, evaluation, origins, signals, stages
+from emergent_icl.training.devices import Devices
+from emergent_icl.training.optimizer import Rate
+from emergent_icl.training.progress import Progress
+from emergent_icl.training.schedule import Schedule
+from emergent_icl.training.setup import Setup
+from emergent_icl.training.stages import Stage
+from emergent_icl.training.step import State
+from emergent_icl.training.workshop import Workshop
 
-# The longest that a signal waits. Shorter calls cost a CPU time: each maps its scratch memory anew.
-_SECONDS_PER_CALL = 3.0
+Blocks = Callable[[int], Iterator[Any]]
+Callback = Callable[[Row, "Experiment"], None]
 
-Blocks = Callable[[int], Iterator[Batch]]
-
-
-@dataclasses.dataclass
-class Plan:
-    """What a config determines. Making one raises every error that its settings can cause."""
-
-    dataset: Dataset
-    trainer: Trainer
-    evaluation: Evaluation
-
-    @classmethod
-    def of(cls, config: ConfigDict, dataset: Dataset | None = None) -> "Plan":
-        validation.validate(config)
-        dataset = dataset or Dataset.load(config.data)
-        task = dataset.task
-        network, presenter = Network.of(config, dataset), Presenter.of(dataset)
-        sampling.training_block(task, config.seed, config.batch_size, 0)
-        sets = sampling.evaluation_sets(task, config.seed, config.evaluators, config.eval_sequences)
-        return cls(dataset, Trainer(network, presenter), Evaluation(network, presenter, task, sets))
-
-    @property
-    def copied_queries(self) -> float:
-        sets = self.evaluation.sets
-        return self.dataset.copied_queries(sets["icl"]) if "icl" in sets else 0.0
+# Users add their own here. Each is called, on one host, with every new row of every run's metrics.
+CALLBACKS: dict[str, Callback] = {}
 
 
 class Experiment:
@@ -62,8 +42,10 @@ class Experiment:
 
     Attributes:
       config: A complete copy of the config.
-      plan: Its data, model and evaluators.
+      directory: Where it is recorded.
+      setup: Its tasks and evaluators.
       state: The weights and the optimiser, on the devices, once `run` has begun.
+      step: How many steps are done.
       metrics: One row for each evaluation so far.
       input_seconds: How long training has waited for its batches.
       step_seconds: How long it has spent on its steps.
@@ -71,215 +53,251 @@ class Experiment:
 
     state: State
 
-    def __init__(self, config: ConfigDict, workdir: files.PathLike, progress: bool = True) -> None:
-        self.config = config = settings.complete(config)
+    def __init__(
+        self,
+        config: ConfigDict | Mapping[str, Any],
+        workdir: files.PathLike,
+        progress: bool = True,
+        callbacks: Sequence[Callback] = (),
+        workshop: Workshop | None = None,
+    ) -> None:
+        """`callbacks` join those of CALLBACKS. By default the run has every device."""
+        self.config = config = settings.resolved(settings.complete(config))
+        configs.check(config)
         self.directory = RunDir.at(workdir)
-        self.metrics: list[Row] = []
-        self.input_seconds = self.step_seconds = 0.0
-        self._progress = progress and devices.is_lead()
-        self._step = self._saved_step = 0
-        validation.validate(config)
-        require(
-            config.batch_size % jax.device_count() == 0,
-            f"batch_size={config.batch_size} must be a multiple of the {jax.device_count()} "
-            "devices.",
-        )
+        self._workshop = workshop or Workshop(Devices.everything(config))
+        self._devices = devices = self._workshop.devices
+        self._shown, self._callbacks = progress and devices.is_lead, callbacks
         devices.on_lead(lambda: self.directory.require_compatible(config))
-        cache.cache_compilation()
-        self.plan = Plan.of(config)
-        self._store = devices.replicate_constant(Store.of(self.plan.dataset))
-        self._advance = devices.parallel(self.plan.trainer.advance, update=True)
+        self.setup = Setup.of(config, self._workshop, devices.on_lead(self.directory.exists))
+        self._schedule = Schedule(config)
+        self._evaluation = evaluation.Evaluation(self.setup.task, self.setup.exams)
+        self._store = self._workshop.store(self.setup.task)
+        self.metrics: list[Row] = []
+        self.step = self._saved_step = 0
+        self.input_seconds = self.step_seconds = 0.0
 
-    def run(self, blocks: Blocks | None = None) -> Row:
+    def run(
+        self,
+        blocks: Blocks | None = None,
+        on_step: Callable[[int], None] = lambda step: None,
+        claim: claims.Claim | None = None,
+    ) -> Row:
         """Trains to `config.steps` and returns the last evaluation.
 
         Args:
-          blocks: Replaces the tf.data pipeline. Given a step, it returns this host's rows of
-            `sampling.training_block`, from the block that holds that step onwards.
+          blocks: Replaces the tf.data pipeline, as `self.blocks` does. It is called with the
+            first step of each stage that is left.
+          on_step: Is told the step, at the start and after each compiled call.
+          claim: The caller's hold on the work directory, if it has one already.
 
         Raises:
           DivergedError: The loss stopped being finite. The last good checkpoint remains.
           KeyboardInterrupt: SIGTERM or Ctrl-C arrived, and a checkpoint was saved.
         """
         with contextlib.ExitStack() as stack:
-            devices.on_lead(lambda: stack.enter_context(self.directory.lock()))
+
+            def hold() -> None:
+                held = claim or stack.enter_context(claims.claim(self.directory.path, patient=True))
+                self.directory.require_compatible(self.config)
+                self._recorder = Recorder(self.directory, self.config, held.check)
+
+            self._devices.on_lead(hold)
             self._resume()
             request = stack.enter_context(signals.deferred())
             try:
-                self._train(blocks or self._pipeline, request)
+                self._train(blocks or self._prefetched_blocks, request, on_step)
             except Stopped as stop:
-                self._save()
-                message = f"Stopped and saved at step {self._step}. The same command resumes."
+                self._write(None, save=True)
+                message = f"Stopped and saved at step {self.step}. The same command resumes."
                 raise Stopped(message, stop.signal_number) from None
             except DivergedError as error:
-                devices.on_lead(lambda: self.directory.mark_diverged(self._step))
+                self._devices.on_lead(lambda: self._recorder.mark_diverged(self.step))
                 kept = f"is at step {self._saved_step}" if self._saved_step else "does not exist"
                 raise DivergedError(
-                    f"Training diverged by step {self._step}: {error}. The last good checkpoint "
+                    f"Training diverged by step {self.step}: {error}. The last good checkpoint "
                     f"{kept}. Lower optimizer.learning_rate or set optimizer.clip_norm."
                 ) from None
+            finally:
+                if self._devices.is_lead:
+                    with contextlib.suppress(OSError):  # It must not hide why training ended.
+                        self._recorder.draw()
         return self.metrics[-1]
+
+    def blocks(self, step: int) -> Iterator[Any]:
+        """Yields this host's rows of each block, from that of `step` on, without tf.data."""
+        return map(self._sampler(step), itertools.count(step // BLOCK_STEPS))
 
     def evaluate(self, between_calls: Callable[[], None] = lambda: None) -> Row:
         """Scores the current weights on every evaluator."""
-        return self.plan.evaluation(self.state.weights, self._store, None, between_calls)
+        scorer = self._workshop.programs(self._stage(self.step).examiner).scorer
+        weights, step = self.state.weights, self.step
+        scores = self._evaluation(scorer, weights, self._store, step, None, between_calls)
+        return evaluation.summarize(scores)
 
-    def _train(self, blocks: Blocks, request: signals.StopRequest) -> None:
-        config = self.config
-
+    def _train(
+        self, blocks: Blocks, request: signals.StopRequest, on_step: Callable[[int], None]
+    ) -> None:
         def stop_if_asked() -> None:
-            if number := devices.largest(request.signal_number)[0]:
+            if number := self._devices.largest(request.signal_number):
                 raise Stopped("", number)
 
-        bar = tqdm.tqdm(
-            total=config.steps,
-            initial=self._step,
-            unit="step",
-            disable=None if self._progress else True,
-            dynamic_ncols=True,
-        )
-        with bar, contextlib.closing(self._calls(blocks)) as calls:
+        progress = Progress(self.config.steps, self.step, self._shown)
+        with contextlib.closing(progress), contextlib.closing(self._calls(blocks)) as calls:
             while True:
+                on_step(self.step)
+                row = None
                 # The first pass completes an evaluation that a signal cut short.
-                if self._is_due(config.eval_every) and self._evaluated_step < self._step:
-                    self._record(self.evaluate(stop_if_asked), bar)
-                if self._is_due(config.checkpoint_every):
-                    self._save()
+                if self._schedule.evaluates(self.step) and self._evaluated_step < self.step:
+                    row = self._row(self.evaluate(stop_if_asked))
+                self._write(row, self._schedule.saves(self.step))
+                if row:
+                    progress.note(summary(row))
                 stop_if_asked()
-                if self._step == config.steps:
+                if self.step == self.config.steps:
                     return
-                bar.update(next(calls))
+                progress.advance(next(calls))
 
     def _calls(self, blocks: Blocks) -> Generator[int, None, None]:
         """Trains for one call at a time, and yields how many steps that was."""
-        config, length = self.config, 1
-        self._began = time.monotonic(), self._step
-        stream = blocks(self._step)
+        devices, microseconds = self._devices, 10**9
         while True:
-            waiting = time.monotonic()
-            block = devices.split(next(stream), axis=1)
-            self.input_seconds += time.monotonic() - waiting
-            block_end = _next_multiple(self._step, BLOCK_STEPS)
-            while self._step < block_end:
-                periods = (config.eval_every, config.checkpoint_every)
-                until = min(self._step + length, block_end, config.steps)
-                until = min(until, *(_next_multiple(self._step, period) for period in periods))
-                began, count = time.monotonic(), until - self._step
-                self.state = self._advance(self.state, (self._store, np.int32(until)), block)
-                loss = float(self.state.loss_sum)
-                self._step = until
+            stage = self._enter(self._stage(self.step + 1))
+            advance = self._workshop.programs(stage.task).advance
+            constants = self._workshop.store(stage.task), Rate.of(stage.task.config)
+            stream, block = blocks(self.step), None
+            while self._stage(self.step + 1) is stage:
+                began = time.monotonic()
+                if block is None or self.step % BLOCK_STEPS == 0:
+                    block = devices.split(next(stream), axis=1)
+                self.input_seconds += time.monotonic() - began
+                until = self._schedule.next_stop(self.step, microseconds)
+                began, count = time.monotonic(), until - self.step
+                self.state = advance(self.state, (*constants, np.int32(until)), block)
+                loss, self.step = float(self.state.loss_sum), until
                 if not math.isfinite(loss):
                     raise DivergedError(f"the loss is {loss}")
                 seconds = time.monotonic() - began
                 self.step_seconds += seconds
-                microseconds = min(1e6 * seconds / count, 1e9)
-                (slowest,) = devices.largest(math.ceil(microseconds))
-                length = max(1, int(1e6 * _SECONDS_PER_CALL / slowest))
+                microseconds = devices.largest(math.ceil(min(1e6 * seconds / count, 1e9)))
                 yield count
 
-    def _pipeline(self, step: int) -> Iterator[Batch]:
-        config, hosts = self.config, (jax.process_index(), jax.process_count())
-        return pipeline.blocks(self.plan.dataset.task, config.seed, config.batch_size, step, *hosts)
+    def _enter(self, stage: Stage) -> Stage:
+        """Carries the state over into the optimiser of the stage that takes the next step."""
+        before = self._stage(self.step)
+        if before is not stage:
+            state = jax.device_get(self.state)
+            fresh = self._workshop.programs(stage.task).trainer.start(state.weights)
+            carried = arrays.flat(state)
+            if before.task.config.optimizer.name != stage.task.config.optimizer.name:
+                carried = {k: a for k, a in carried.items() if "optimizer/direction/" not in k}
+            state = arrays.fill(fresh, arrays.flat(fresh) | carried, "The stage before")
+            self.state = self._devices.replicate(state)
+        return stage
 
-    def _is_due(self, period: int) -> bool:
-        return self._step > 0 and (self._step % period == 0 or self._step == self.config.steps)
+    def _stage(self, step: int) -> Stage:
+        return stages.taking(self.setup.stages, step)
+
+    def _sampler(self, step: int) -> Callable[[int], Any]:
+        task = self._stage(step + 1).task
+        return lambda index: self._devices.host_rows(draws.training_block(task, index), axis=1)
+
+    def _prefetched_blocks(self, step: int) -> Iterator[Any]:
+        return pipeline.prefetched(self._sampler(step), step // BLOCK_STEPS)
 
     @property
     def _evaluated_step(self) -> int:
         return int(self.metrics[-1]["step"]) if self.metrics else 0
 
-    def _record(self, scores: Row, bar: tqdm.tqdm) -> None:
-        loss = float(self.state.loss_sum) / (self._step - self._evaluated_step)
-        self.metrics.append({"step": self._step, "train/loss": loss, **scores})
-        self.state = self.state._replace(loss_sum=devices.replicate(np.zeros((), np.float32)))
-        devices.on_lead(lambda: self.directory.write_metrics(self.metrics))
-        shown = {"loss": loss, **{n: scores.get(f"{n}/accuracy") for n in ("icl", "iwl")}}
-        summary = ", ".join(f"{n} {value:.3f}" for n, value in shown.items() if value is not None)
-        bar.set_postfix_str(summary)
-        if self._progress and bar.disable:  # A log file gets lines in place of a bar.
-            began, first = getattr(self, "_began", (time.monotonic(), 0))
-            pace = (time.monotonic() - began) / (self._step - first)
-            left = tqdm.tqdm.format_interval(pace * (self.config.steps - self._step))
-            tell(f"step {self._step}/{self.config.steps}: {summary} ({left} left)")
+    def _row(self, scores: Row) -> Row:
+        loss = float(self.state.loss_sum) / (self.step - self._evaluated_step)
+        zero = self._devices.replicate(np.zeros((), np.float32))
+        self.state = self.state._replace(loss_sum=zero)
+        return {"step": self.step, "train/loss": loss, **scores}
 
-    def _save(self) -> None:
-        if self._step == self._saved_step:
+    def _write(self, row: Row | None, save: bool) -> None:
+        state = arrays.flat(self.state) if save and self.step > self._saved_step else None
+        if state is None and row is None:
             return
-        checkpoint = checkpoints.Checkpoint.of(self._step, self.state, self.metrics)
-        if not all(np.isfinite(array).all() for array in checkpoint.arrays.values()):
+        if state and not all(np.isfinite(array).all() for array in state.values()):
             raise DivergedError("the weights or the optimiser's moments are not finite")
 
         def write() -> None:
-            checkpoints.save(self.directory.checkpoints, checkpoint)
-            checkpoints.prune(self.directory.checkpoints, self.config.keep_checkpoints)
-            self._draw()
+            self._recorder.write(self.step, row, state)
+            for callback in (*CALLBACKS.values(), *self._callbacks) if row else ():
+                callback(dict(row or {}), self)
 
-        devices.on_lead(write)
-        self._saved_step = self._step
-
-    def _draw(self) -> None:
-        if self.metrics:
-            figure = plots.curves({"": self.metrics}, self.config.data.ways)
-            files.write(self.directory.path / "curves.png", plots.render(figure, "png"))
+        if row:
+            self.metrics.append(row)
+        self._devices.on_lead(write)
+        if state:
+            self._saved_step = self.step
 
     def _resume(self) -> None:
-        config, dataset, trainer = self.config, self.plan.dataset, self.plan.trainer
-        statistics, fingerprint = dataset.statistics(), dataset.fingerprint()
-        shapes = jax.eval_shape(trainer.init, config.seed, statistics)
-        state: Any = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), shapes)
+        devices, opened = self._devices, {}
 
-        def open_directory() -> tuple[int, list[Row], str]:
-            nonlocal state
-            self.directory.require_compatible(config)
-            if self.directory.exists():
-                self.directory.require_same_data(fingerprint, config.data)
-            saved = checkpoints.load_latest(self.directory.checkpoints)
-            step, rows = (saved.step, saved.metrics) if saved else (0, [])
-            self.directory.require_not_past(config.steps, step)
-            state = saved.fill(state) if saved else trainer.initial_state(config.seed, statistics)
-            self._begin(fingerprint, step, rows)
-            return step, rows, fingerprint
+        def open_directory() -> tuple[int, int, list[Row], str]:
+            step, self._saved_step, opened["state"] = self._open()
+            return step, self._saved_step, self._recorder.rows, fingerprint
 
-        self._step, self.metrics, leads = devices.on_lead(open_directory)
-        require(not devices.largest(leads != fingerprint)[0], "The hosts read different data.")
-        self._saved_step = self._step
+        fingerprint = self.setup.task.fingerprint
+        self.step, self._saved_step, rows, leads = devices.on_lead(open_directory)
+        require(not devices.largest(leads != fingerprint), "The hosts read different data.")
+        self.metrics = list(rows)
+        shapes = self._workshop.programs(self._stage(self.step).task).shapes
+        state = opened.get("state") or arrays.zeros(shapes)
         self.state = devices.replicate(devices.from_lead(state))
-        if self._progress:
+        if self._shown:
             count = sum(leaf.size for leaf in jax.tree.leaves(shapes.weights.params))
-            tell(f"{dataset.describe()}; {count:,} parameters; {_machine()['devices']}.")
-            if copied := self.plan.copied_queries:
-                tell(
-                    f"In {copied:.0%} of icl sequences the query is an exemplar from its context, "
-                    f"since its class has no more than data.shots={config.data.shots}."
-                )
-            if self._step:
-                tell(f"Resuming {self.directory.path} at step {self._step}.")
+            machine = devices.describe()["devices"]
+            tell(f"{self.setup.task.describe()}; {count:,} parameters; {machine}.")
+            if self.step == self._evaluated_step == self.config.steps:
+                tell(f"{self.directory.path} is finished. Raise steps to extend it.")
+            elif self.step:
+                tell(f"Resuming {self.directory.path} at step {self.step}.")
 
-    def _begin(self, fingerprint: str, step: int, rows: list[Row]) -> None:
-        """Puts the directory back to how it stood at `step`."""
-        network = self.plan.trainer.network
-        data = {
-            "fingerprint": fingerprint,
-            "item_shape": network.item_shape,
-            "num_labels": network.num_labels,
-            "num_symbols": network.num_symbols,
-            "training_labels": self.plan.dataset.task.classes.training_labels,
-            "look": drawings.look(self.plan.dataset.bank.items),
-            "copied_queries": self.plan.copied_queries,
-            "path": str(files.as_path(self.config.data.path)) if self.config.data.path else "",
-        }
-        self.directory.begin(self.config, data, _machine())
-        checkpoints.remove_unfinished(self.directory.checkpoints)
-        checkpoints.set_aside(self.directory.checkpoints, after=step)
-        self.directory.write_metrics(rows)
-        self.metrics = rows
-        self._draw()
+    def _open(self) -> tuple[int, int, State | None]:
+        """On the lead: returns the step to go on from, the last saved one, and the state."""
+        config, directory, recorder = self.config, self.directory, self._recorder
+        self.setup.require_same(directory)
+        finished = directory.state(config.steps) == "finished"
+        if finished and config.steps not in directory.saved_steps():  # Results outlive checkpoints.
+            recorder.rows = [row for row in directory.metrics() if row["step"] <= config.steps]
+            return config.steps, config.steps, None
+        saved = checkpoints.load_latest(directory.checkpoints)
+        record, initial = self.setup.record(), None
+        if saved:
+            shapes = self._workshop.programs(self._stage(saved.step).task).shapes
+            state = arrays.fill(shapes, saved.arrays, f"Checkpoint {saved.step}")
+        else:
+            state = self._initial_state(record)
+            initial = arrays.flat({"weights": state.weights})
+        if directory.exists():
+            recorder.rewind(saved)
+        recorder.begin(record, self._devices.describe(), initial)
+        step = saved.step if saved else 0
+        return step, step, state
+
+    def _initial_state(self, record: dict[str, Any]) -> State:
+        task = self.setup.task
+        state = self._workshop.programs(task).initial_state(self.config.seed, task.statistics())
+        if self.config.init_from and self.directory.exists() and self.directory.initial.exists():
+            # The other run may have moved on since.
+            return state._replace(
+                weights=arrays.weights(exports.read(self.directory.initial).arrays)
+            )
+        if self.config.init_from:
+            weights, record["origin"] = origins.inherit(task, state.weights)
+            return state._replace(weights=weights)
+        return state
 
 
-def _next_multiple(step: int, period: int) -> int:
-    return (step // period + 1) * period
-
-
-def _machine() -> dict[str, Any]:
-    devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
-    return {"devices": devices, "hosts": jax.process_count()}
+def summary(row: Row) -> str:
+    """The training loss, and the headline accuracies or else the first measure."""
+    keys = [key for key in ("icl/accuracy", "iwl/accuracy") if key in row] or list(row)[2:3]
+    parts = [f"loss {row['train/loss']:.3f}"]
+    for key in keys:
+        copied = row.get(f"{key.partition('/')[0]}/copied_queries")
+        note = f" ({copied:.0%} of queries are copies)" if copied else ""
+        parts.append(f"{key.removesuffix('/accuracy')} {row[key]:.3f}{note}")
+    return ", ".join(parts)

@@ -1,24 +1,29 @@
-"""Trains the runs of sweeps: each once, some at a time, and only those not yet done."""
+"""Trains the runs of sweeps: each once, a device or core to each, and only those not yet done.
 
-import multiprocessing
+Hosts share nothing but the work directory. Each goes down the same list, and takes the runs that
+nobody has claimed.
+"""
+
+import contextlib
 import os
-import signal
-import sys
-import threading
-import time
 from collections.abc import Sequence
-from typing import Any
 
 import jax
+import psutil
 
-from emergent_icl import config as settings
 from emergent_icl import files
-from emergent_icl.errors import DivergedError, Stopped, UserError, require, tell
-from emergent_icl.training import devices, experiment, rundir, signals
-from emergent_icl.training.rundir import RunDir
-from emergent_icl.training.sweeps import Job, Plan
+from emergent_icl.data.shelf import Shelf
+from emergent_icl.errors import require, tell
+from emergent_icl.runs.directory import RunDir
+from emergent_icl.training import devices, manifests, preflight, workers
+from emergent_icl.training.devices import Devices
+from emergent_icl.training.dispatch import Dispatch
+from emergent_icl.training.sweeps import Member, Plan
+from emergent_icl.training.workers import DONE, Worker
+from emergent_icl.training.workshop import Workshop
 
 Shard = tuple[int, int]  # Which part, and of how many.
+_BYTES_PER_PROCESS = 1_200_000_000  # The libraries and compiled programs, before data and model.
 
 
 def shard_of(text: str) -> Shard:
@@ -30,149 +35,117 @@ def shard_of(text: str) -> Shard:
     return int(index), int(count)
 
 
-def jobs_of(plans: Sequence[Plan], shard: Shard = (0, 1)) -> list[Job]:
+def members_of(plans: Sequence[Plan], shard: Shard = (0, 1)) -> list[Member]:
     """Returns the distinct runs, seed by seed, so that an unfinished sweep shows every point."""
-    distinct = {job.folder: job for plan in plans for job in plan.jobs}
-    return sorted(distinct.values(), key=lambda job: job.config.seed)[shard[0] :: shard[1]]
+    distinct = {member.folder: member for plan in plans for member in plan.members}
+    return sorted(distinct.values(), key=lambda member: member.seed)[shard[0] :: shard[1]]
 
 
 def listing(plans: Sequence[Plan], workdir: files.PathLike, shard: Shard = (0, 1)) -> str:
     root = files.as_path(workdir)
-    jobs = jobs_of(plans, shard) if devices.is_lead() else []
-    return "\n".join(f"{_state(root, job):9} {job.folder}" for job in jobs)
+    members = _placed(root, plans, shard)
+    return "\n".join(f"{_state(root, member):9} {member.folder}" for member in members)
 
 
-def check(plans: Sequence[Plan], root: files.Path) -> None:
-    """Raises what would otherwise stop the sweep part-way, or mix two sweeps in one directory."""
-    if not (root / "sweeps").is_dir():
-        rundir.require_empty(root)
-    for job in jobs_of(plans):
-        directory = RunDir(root / job.folder)
-        directory.require_compatible(job.config)
-        directory.require_not_past(job.config.steps, max(directory.saved_steps(), default=0))
-    for plan in plans:
-        path = root / "sweeps" / f"{plan.name}.json"
-        before = files.read_json(path)["points"] if path.exists() else []
-        configs = {point["label"]: settings.complete(point["config"]) for point in before}
-        for job in (job for job in plan.jobs if job.point.label in configs):
-            rundir.require_same_config(
-                configs[job.point.label],
-                settings.changed(job.config, {"seed": configs[job.point.label].seed}),
-                f"{root} holds sweep {plan.name}",
-            )
+def use_one_thread() -> None:
+    """XLA's sums on a CPU round by its number of threads, so a run gets one wherever it is placed.
+
+    It acts on worker processes, and on this one until JAX has started.
+    """
+    os.environ["PJRT_NPROC"] = "1"
 
 
 def run(
     plans: Sequence[Plan],
     workdir: files.PathLike,
-    parallel: int = 1,
+    parallel: int = 0,
     shard: Shard = (0, 1),
-    python_files: Sequence[str] = (),
+    plugins: Sequence[str] = (),
+    spread: bool = False,
 ) -> None:
-    """Trains the plans' runs. Parallel workers first execute the user's `python_files`."""
-    require(parallel >= 1, f"--parallel={parallel} must be 1 or more.")
-    if parallel > 1:
-        os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Workers may share a GPU.
-        require(
-            jax.process_count() == 1 and jax.default_backend() != "tpu",
-            f"--parallel={parallel} cannot share a TPU or a cluster. Use --shard across slices.",
-        )
-    root = files.as_path(workdir)
-    devices.on_lead(lambda: check(plans, root))
-    jobs = jobs_of(plans, shard)
-    states = devices.on_lead(lambda: [_state(root, job) for job in jobs])
-    pending = [job for job, state in zip(jobs, states) if state in ("new", "started")]
-    for job in {job.folder.rpartition("/")[0]: job for job in pending}.values():
-        experiment.Plan.of(job.config)  # Settings that the data cannot meet fail now.
+    """Trains the plans' runs.
 
-    def write_manifests() -> None:
+    Args:
+      parallel: Runs at a time on this host; 0 for one on each device, or on each core of a CPU.
+      plugins: The user's files, which a worker process executes first.
+      spread: Train one run at a time, over all devices of all hosts.
+    """
+    require(0 <= parallel <= 1_024, f"--parallel={parallel} must be between 0 and 1,024.")
+    require(parallel <= 1 or not spread, "--spread trains one run at a time. Drop --parallel.")
+    root, shelf = files.as_path(workdir), Shelf()
+    if not spread:
+        use_one_thread()
+        spread = not _hosts_share(root)
+    places = [Devices.everything(plans[0].members[0].shared)] if spread else Devices.each()
+    first = places[0]
+    in_cluster = jax.process_count() > 1 and not spread
+    if in_cluster and first.platform != "tpu":
+        jax.distributed.shutdown()  # So that the loss of a host does not end the others.
+
+    def pending_folders() -> list[str]:
+        preflight.check_directory(root, [manifests.joined(root, plan)[1] for plan in plans])
+        return [m.folder for m in _placed(root, plans, shard) if _state(root, m) not in DONE]
+
+    folders = set(first.on_lead(pending_folders))
+    own_processes = not spread and first.platform == "cpu" and len(places) == 1
+    count = min(parallel or (devices.cores() if own_processes else len(places)), len(folders))
+    with contextlib.ExitStack() as stack:
+        team: list[Worker] = []
+        if own_processes and count > 1:  # They import their libraries while the checks run.
+            for _ in range(count if parallel else _affordable(count, 0)):
+                team.append(stack.enter_context(contextlib.closing(workers.Child(plugins))))
+        memory = first.on_lead(lambda: _admit(root, plans, Workshop(first, shelf)))
+        if team and not parallel:
+            del team[_affordable(len(team), memory) :]
+        for index in range(0 if team else count):
+            team.append(workers.Local(Workshop(places[index % len(places)], shelf)))
+        homes = first.on_lead(lambda: [m.home for m in _placed(root, plans, shard)])
+        members = [m.at(home) for m, home in zip(members_of(plans, shard), homes)]
+        pending = [member for member in members if member.folder in folders]
+        Dispatch(root, pending, first, wait_for_others=in_cluster).run(team)
+
+
+def _hosts_share(root: files.Path) -> bool:
+    """Whether every host sees the lead's work directory."""
+    if jax.process_count() == 1 or files.is_remote(root):
+        return True
+    hosts = Devices(tuple(jax.local_devices()), jax.process_count())
+
+    def mark() -> str:
+        name = f".{os.urandom(8).hex()}{files.PARTIAL}"
+        files.write(root / name, b"")
+        return name
+
+    path = root / hosts.on_lead(mark)
+    missing = hosts.largest(not path.exists())
+    if hosts.is_lead:
+        files.remove(path)
+        if missing:
+            tell(f"The hosts do not share {root}, so they train one run at a time, together.")
+    return not missing
+
+
+def _admit(root: files.Path, plans: Sequence[Plan], workshop: Workshop) -> int:
+    """Checks the command against all that the directory holds, and only then adds it."""
+    memory = preflight.check_runs(root, [manifests.joined(root, p)[1] for p in plans], workshop)
+    with manifests.editing(root):
         for plan in plans:
-            files.write_json(root / "sweeps" / f"{plan.name}.json", plan.manifest())
-
-    devices.on_lead(write_manifests)
-    if parallel > 1 and len(pending) > 1:
-        _in_workers(root, pending, min(parallel, len(pending)), python_files)
-    else:
-        for index in range(len(pending)):
-            _train(root, pending, index, progress=True)
+            manifests.write(root, manifests.joined(root, plan)[1])
+    return memory
 
 
-def _state(root: files.Path, job: Job) -> str:
-    try:
-        return RunDir(root / job.folder).state(job.config.steps)
-    except UserError:  # Resuming repairs it, or says what is wrong.
-        return "started"
+def _affordable(count: int, memory: int) -> int:
+    return max(1, min(count, psutil.virtual_memory().available // (_BYTES_PER_PROCESS + memory)))
 
 
-def _train(root: files.Path, jobs: Sequence[Job], index: int, progress: bool) -> None:
-    job, began = jobs[index], time.monotonic()
-    try:
-        experiment.Experiment(job.config, root / job.folder, progress).run()
-        outcome = f"finished in {time.monotonic() - began:.0f} s"
-    except DivergedError:
-        outcome = "diverged"
-    if devices.is_lead():
-        tell(f"[{index + 1}/{len(jobs)}] {job.folder} {outcome}")
+def _placed(root: files.Path, plans: Sequence[Plan], shard: Shard) -> list[Member]:
+    """Returns the command's runs, in the folders that earlier commands gave their points."""
+    homes: dict[str, str] = {}
+    for plan in plans:
+        earlier = {m.point.label: m.home for m in manifests.joined(root, plan)[0].members}
+        homes |= {member.home: earlier[member.point.label] for member in plan.members}
+    return [member.at(homes[member.home]) for member in members_of(plans, shard)]
 
 
-def _in_workers(root: files.Path, jobs: list[Job], count: int, python_files: Sequence[str]) -> None:
-    context = multiprocessing.get_context("spawn")  # JAX does not survive a fork.
-    taken = context.Value("i", 0)
-    gpus = jax.local_device_count() if jax.default_backend() == "gpu" else 0
-    workers = [
-        context.Process(target=_work, args=(root, jobs, taken, (slot, count), gpus, python_files))
-        for slot in range(count)
-    ]
-    with signals.deferred() as request:
-        for worker in workers:
-            worker.start()
-        while any(worker.is_alive() for worker in workers) and not request.signal_number:
-            time.sleep(0.1)
-        for worker in workers:
-            worker.terminate()  # A run in progress saves first.
-        for worker in workers:
-            worker.join()
-        if request.signal_number:
-            raise Stopped("Stopped. The same command resumes.", request.signal_number)
-    if any(worker.exitcode for worker in workers):
-        raise OSError("Some runs failed, as shown above. The same command tries them again.")
-
-
-def _work(
-    root: files.Path,
-    jobs: list[Job],
-    taken: Any,
-    slot: Shard,
-    gpus: int,
-    python_files: Sequence[str],
-) -> None:
-    threading.Thread(target=_stop_with_parent, daemon=True).start()
-    if gpus:
-        jax.config.update("jax_cuda_visible_devices", str(slot[0] % gpus))
-    if hasattr(os, "sched_setaffinity"):  # XLA sizes its thread pool by the cores it may use.
-        cores = sorted(os.sched_getaffinity(0))
-        os.sched_setaffinity(0, cores[slot[0] :: slot[1]] if slot[1] <= len(cores) else cores)
-    for path in python_files:
-        settings.run_file(path)
-    failed = False
-    while True:
-        with taken.get_lock():
-            index = taken.value
-            taken.value += 1
-        if index >= len(jobs):
-            sys.exit(failed)
-        try:
-            _train(root, jobs, index, progress=False)
-        except (UserError, OSError) as error:
-            tell(f"error: {jobs[index].folder}: {error}")
-            failed = True
-        except KeyboardInterrupt:
-            return
-
-
-def _stop_with_parent() -> None:
-    """An orphan would keep its run locked against the next start."""
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os.kill(os.getpid(), signal.SIGKILL)
+def _state(root: files.Path, member: Member) -> str:
+    return RunDir(root / member.folder).state(member.shared.steps)

@@ -1,4 +1,4 @@
-"""Turns SIGTERM and Ctrl-C into a request that the training loop honours at a safe point."""
+"""Turns SIGTERM and Ctrl-C into a request that training loops honour at a safe point."""
 
 import contextlib
 import dataclasses
@@ -12,9 +12,18 @@ class StopRequest:
     signal_number: int = 0
 
 
+_current: list[StopRequest] = []  # The main thread's, while it defers signals.
+
+
 @contextlib.contextmanager
 def deferred() -> Iterator[StopRequest]:
-    """A request that nobody honoured acts on leaving. A second Ctrl-C acts at once."""
+    """A request that nobody honoured acts on leaving. A second Ctrl-C acts at once.
+
+    Only the main thread may set handlers. Other threads, and nested uses, share its request.
+    """
+    if _current or threading.current_thread() is not threading.main_thread():
+        yield next(iter(_current), StopRequest())
+        return
     request = StopRequest()
 
     def note(number: int, _: object) -> None:
@@ -22,13 +31,12 @@ def deferred() -> Iterator[StopRequest]:
             raise KeyboardInterrupt
         request.signal_number = number
 
-    # Only the main thread may set handlers.
-    in_main = threading.current_thread() is threading.main_thread()
-    numbers = (signal.SIGINT, signal.SIGTERM) if in_main else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
+    previous = {number: signal.signal(number, note) for number in (signal.SIGINT, signal.SIGTERM)}
+    _current.append(request)
     try:
         yield request
     finally:
+        _current.clear()
         for number, handler in previous.items():
             signal.signal(number, handler or signal.SIG_DFL)
     if request.signal_number:

@@ -1,9 +1,7 @@
-"""One state and one pure step.
-
-Shapes: B sequences on this device, T items in each, V labels.
-"""
+"""One state and one pure step."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import haiku as hk
@@ -13,12 +11,13 @@ import optax
 
 from emergent_icl.data import presentation
 from emergent_icl.data.dataset import Statistics
-from emergent_icl.data.presentation import Presenter, Showings, Store
-from emergent_icl.data.sampling import BLOCK_STEPS
-from emergent_icl.data.sequences import Batch
 from emergent_icl.models.layers import Mode
-from emergent_icl.models.network import Network, Weights
-from emergent_icl.training import devices, optimizer
+from emergent_icl.models.network import Inputs, Weights
+from emergent_icl.tasks import hooks, objectives
+from emergent_icl.tasks.draws import BLOCK_STEPS
+from emergent_icl.tasks.task import Task
+from emergent_icl.training import optimizer, origins
+from emergent_icl.training.optimizer import Rate
 
 
 class State(NamedTuple):
@@ -30,60 +29,67 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Trainer:
-    network: Network
-    presenter: Presenter
+    """`average` averages over the devices that share a batch."""
+
+    task: Task
+    average: Callable[[Any], Any] = lambda tree: tree
     platform: str = dataclasses.field(default_factory=jax.default_backend)
 
     def init(self, seed: Any, statistics: Statistics) -> State:
-        weights = self.network.init(jax.random.key(seed), statistics)
-        moments = optimizer.build(self.network.config).init(weights.params)
+        return self.start(self.task.network.init(jax.random.key(seed), statistics))
+
+    def start(self, weights: Weights) -> State:
+        moments = optimizer.build(self.task.network, Rate(0, 0)).init(weights.params)
         return State(jnp.zeros((), jnp.int32), weights, moments, jnp.zeros((), jnp.float32))
 
-    def initial_state(self, seed: int, statistics: Statistics) -> State:
-        """`init` as NumPy arrays. It runs once, so optimising its code would only cost time."""
-        options = {"xla_backend_optimization_level": 0} if self.platform == "cpu" else {}
-        return jax.device_get(jax.jit(self.init, compiler_options=options)(seed, statistics))
-
-    def loss(self, weights: Weights, items: jax.Array, batch: Batch) -> tuple[jax.Array, hk.State]:
-        """The query's cross-entropy, mixed with the context's by `context_loss`."""
-        share = self.network.config.context_loss
+    def loss(
+        self, weights: Weights, inputs: Inputs, batch: Any, step: Any = 0
+    ) -> tuple[jax.Array, hk.State]:
+        """The mean of the run's loss over the task's targets, and batch norm's new statistics."""
+        network, config = self.task.network, self.task.config
+        frozen = optimizer.frozen(config)
+        if frozen:
+            params = jax.tree.map(_held, optimizer.members(network, frozen), weights.params)
+            weights = dataclasses.replace(weights, params=params)
         keys = jax.vmap(lambda key: presentation.subkey(key, presentation.DROPOUT))(batch.keys)
-        mode = Mode(True, devices.average, self.platform, keys)
-        embedded, norms = self.network.encode(weights, items, mode)
-        embedded = embedded.reshape(*batch.labels.shape, -1)
-        logits = self.network.logits(weights, embedded, batch.labels[:, :-1], mode, share > 0)
-        cross_entropy = optax.softmax_cross_entropy_with_integer_labels
-        if not share:
-            return cross_entropy(logits, batch.labels[:, -1]).mean(), norms
-        losses = cross_entropy(logits, batch.labels)  # [B, T]
-        return (1 - share) * losses[:, -1].mean() + share * losses[:, :-1].mean(), norms
+        inherited = "encoder" in frozen and origins.takes(config, "encoder")
+        mode = Mode(True, self.average, self.platform, keys, fixed_norms=inherited)
+        view = hooks.View(config, step, batch, True, weights.params)
+        targets = self.task.targets(batch, training=True)
+        every, record = targets.labels.shape[1] > 1, config.loss != "cross_entropy"
+        logits, norms = hooks.forward(network, weights, inputs, view, mode, every, record=record)
+        total, count = objectives.loss(logits, targets, view)
+        return total.sum() / jnp.maximum(self.average(count.sum()), 1e-9), norms
 
-    def step(self, state: State, store: Store, batch: Batch) -> State:
+    def step(self, state: State, store: Any, rate: Rate, batch: Any) -> State:
         weights = state.weights
-        items = self.presenter(store, weights.statistics, Showings.of(batch))
+        inputs = self.task.inputs(store, weights.statistics, batch)
 
         def loss_of(params: hk.Params) -> tuple[jax.Array, hk.State]:
-            return self.loss(dataclasses.replace(weights, params=params), items, batch)
+            return self.loss(dataclasses.replace(weights, params=params), inputs, batch, state.step)
 
         (loss, norms), gradients = jax.value_and_grad(loss_of, has_aux=True)(weights.params)
-        loss, gradients = devices.average((loss, gradients))
-        updates, moments = optimizer.build(self.network.config).update(
-            gradients, state.optimizer, weights.params
-        )
+        loss, gradients = self.average((loss, gradients))
+        chain = optimizer.build(self.task.network, rate)
+        updates, moments = chain.update(gradients, state.optimizer, weights.params)
         params: Any = optax.apply_updates(weights.params, updates)
         weights = Weights(params, norms, weights.statistics)
         return State(state.step + 1, weights, moments, state.loss_sum + loss)
 
-    def advance(self, state: State, constants: tuple[Store, Any], block: Batch) -> State:
+    def advance(self, state: State, constants: tuple[Any, Rate, Any], block: Any) -> State:
         """Trains up to a step within `block`.
 
         That step is an argument, not a scan's fixed length, so a run compiles one program and
         computes the same bits wherever its calls happen to end.
         """
-        store, until = constants
+        store, rate, until = constants
 
         def step(state: State) -> State:
             batch = jax.tree.map(lambda array: array[state.step % BLOCK_STEPS], block)
-            return self.step(state, store, batch)
+            return self.step(state, store, rate, batch)
 
         return jax.lax.while_loop(lambda state: state.step < until, step, state)
+
+
+def _held(is_frozen: bool, parameter: jax.Array) -> jax.Array:
+    return jax.lax.stop_gradient(parameter) if is_frozen else parameter

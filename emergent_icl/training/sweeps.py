@@ -5,17 +5,19 @@ import hashlib
 import importlib
 import itertools
 import json
+import math
 import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
-from emergent_icl import config as settings
-from emergent_icl import validation
+from emergent_icl import settings
 from emergent_icl.errors import UserError, choose, require, tell
+from emergent_icl.training import configs
 
 Changes = Mapping[str, Any]
+MOST_RUNS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,6 +68,8 @@ SWEEPS: dict[str, Sweep] = {}
 
 def grid(axes: Mapping[str, Sequence[Any]], **fields: Any) -> Sweep:
     """Makes a sweep over every combination of values. `fields` are those of `Sweep`."""
+    size = math.prod(map(len, axes.values()))
+    require(size <= MOST_RUNS, f"A grid may have {MOST_RUNS:,} points, not {size:,}.")
     points = [
         Point(", ".join(map(_text, values)), dict(zip(axes, values)))
         for values in itertools.product(*axes.values())
@@ -84,33 +88,31 @@ def named(names: Sequence[str], recipe: str) -> dict[str, Sweep]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class Member:
+    """One run of a sweep. `shared` is its point's config, which has the first seed."""
+
     point: Point
-    folder: str  # Within the work directory.
-    config: ConfigDict
+    home: str  # The point's folder, within the work directory.
+    shared: ConfigDict
+    seed: int
+
+    @property
+    def folder(self) -> str:
+        return f"{self.home}/seed{self.seed}"
+
+    @property
+    def config(self) -> ConfigDict:
+        return settings.changed(self.shared, {"seed": self.seed})
+
+    def at(self, home: str) -> "Member":
+        return dataclasses.replace(self, home=home)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
     name: str
     sweep: Sweep
-    jobs: Sequence[Job]
-
-    def manifest(self) -> dict[str, Any]:
-        """Describes the sweep to `report`, which so needs no config file."""
-        fields = dataclasses.asdict(self.sweep)
-        del fields["base"]
-        fields["points"] = [
-            {
-                "label": point.label,
-                "group": point.group,
-                "config": jobs[0].config.to_dict(),
-                "runs": [{"seed": job.config.seed, "folder": job.folder} for job in jobs],
-            }
-            for point in self.sweep.points
-            for jobs in [[job for job in self.jobs if job.point is point]]
-        ]
-        return fields
+    members: Sequence[Member]
 
 
 def plan(
@@ -118,41 +120,51 @@ def plan(
 ) -> Plan:
     """Lists a sweep's runs.
 
-    A point's changes come first; then whatever the user changed in the recipe or `insisted` on
-    with a flag; then the sweep's base.
+    A point's changes come first; then whatever the user has set, in a file or `insisted` on with a
+    flag; then the sweep's base.
     """
-    require(seeds >= 1, f"--seeds={seeds} must be 1 or more.")
-    require(re.fullmatch(r"\w[\w.-]*", name), f"Sweep name {name!r} must suit a file name.")
-    labels = [point.label for point in sweep.points]
-    require(labels and len(set(labels)) == len(labels), f"Sweep {name} needs points that differ.")
-    sides = {*labels, *(point.group for point in sweep.points)}
-    for side in (side for check in sweep.checks for side in (check.higher, check.lower)):
-        require(not isinstance(side, str) or side in sides, f"Sweep {name} has no point {side!r}.")
-    varied = {key for point in sweep.points for key in point.changes}
-    require("seed" not in varied, f"Sweep {name} cannot vary seed. Use --seeds and --config.seed.")
-    for key in varied & set(insisted or ()):
-        require(False, f"Sweep {name} varies {key}, so --config.{key} would be ignored. Drop it.")
-
-    choose(dict.fromkeys(settings.SHIPPED), config.recipe, "recipe")
-    recipe = settings.get_config(config.recipe)
-    users = {*settings.differences(recipe, config), *(insisted or ())}
+    _check(name, sweep, config, seeds, insisted or {})
+    users = settings.chosen(config) | set(insisted or ())
     base = {key: value for key, value in sweep.base.items() if key not in users}
-    jobs = []
+    values = settings.flatten(config)
+    kept = [f"{key}={values[key]}" for key in sweep.base.keys() - base.keys()]
+    if kept:
+        tell(f"Sweep {name} takes your {', '.join(sorted(kept))} in place of its own.")
+    recipe, members = configs.get_config(config.recipe), []
     for point in sweep.points:
-        full = settings.changed(config, {**base, **point.changes})
         try:
-            validation.validate(full)
+            full = settings.resolved(settings.changed(config, {**base, **point.changes}))
+            configs.check(full)
         except UserError as error:
             raise UserError(f"Sweep {name}, point {point.label}: {error}") from None
         # The folder ignores the user's `steps`, so that raising it extends the same runs.
         identity = {key: new for key, (_, new) in settings.differences(config, full).items()}
         identity["steps"] = {**sweep.base, **point.changes}.get("steps", recipe.steps)
-        for seed in range(config.seed, config.seed + seeds):
-            folder = f"runs/{_folder(identity)}/seed{seed}"
-            jobs.append(Job(point, folder, settings.changed(full, {"seed": seed})))
-    if unmeasured := {check.evaluator for check in sweep.checks} - set(jobs[0].config.evaluators):
+        home = f"runs/{_folder(identity)}"
+        members += [Member(point, home, full, config.seed + index) for index in range(seeds)]
+    measured = set(members[0].shared.evaluators)
+    needed = {check.evaluator.partition("/")[0] for check in sweep.checks} - {"train"}
+    if unmeasured := needed - measured:
         tell(f"Sweep {name} gets no verdict without evaluators {', '.join(sorted(unmeasured))}.")
-    return Plan(name, sweep, jobs)
+    return Plan(name, sweep, members)
+
+
+def _check(name: str, sweep: Sweep, config: ConfigDict, seeds: int, insisted: Changes) -> None:
+    require(re.fullmatch(r"\w[\w.-]*", name), f"Sweep name {name!r} must suit a file name.")
+    labels = [point.label for point in sweep.points]
+    require(labels and len(set(labels)) == len(labels), f"Sweep {name} needs points that differ.")
+    most = MOST_RUNS // len(labels)
+    require(1 <= seeds <= most, f"--seeds={seeds} must be between 1 and {most:,} for sweep {name}.")
+    settings.check_ranges({"seed": config.seed + seeds - 1, "recipe": config.recipe})
+    sides = {*labels, *(point.group for point in sweep.points)}
+    for side in (side for check in sweep.checks for side in (check.higher, check.lower)):
+        require(not isinstance(side, str) or side in sides, f"Sweep {name} has no point {side!r}.")
+    varied = {key for point in sweep.points for key in point.changes}
+    require("seed" not in varied, f"Sweep {name} cannot vary seed. Use --seeds and --config.seed.")
+    for key in sorted(varied & set(insisted)):
+        raise UserError(f"Sweep {name} varies {key}, so --config.{key} would be ignored. Drop it.")
+    if replaced := sorted(varied & settings.chosen(config)):
+        tell(f"Sweep {name} varies {', '.join(replaced)}, in place of your config's value.")
 
 
 def _folder(identity: Changes) -> str:

@@ -11,8 +11,9 @@ from scipy import stats
 
 from emergent_icl import files
 from emergent_icl.analysis import demo, frequencies, results, verdicts
-from emergent_icl.training import sweeps
-from emergent_icl.training.rundir import RunDir
+from emergent_icl.runs.directory import RunDir
+from emergent_icl.runs.recorder import Recorder
+from emergent_icl.training import manifests, sweeps
 from emergent_icl.training.sweeps import Check, Point, Sweep
 from tests import helpers
 
@@ -23,14 +24,15 @@ SWEEP = Sweep(POINTS, claim="High is higher.", checks=[Check("icl", "high", "low
 def invent(root, curves, sweep=SWEEP):
     """Writes a sweep of 3 seeds. A curve is a level, up to 10 accuracies, "diverged" or None."""
     plan = sweeps.plan("s", sweep, helpers.tiny({"steps": 10}), seeds=3)
-    files.write_json(files.as_path(root) / "sweeps/s.json", plan.manifest())
-    for job, curve in zip(plan.jobs, curves, strict=True):
+    manifests.write(files.as_path(root), plan)
+    for member, curve in zip(plan.members, curves, strict=True):
         if curve is None:
             continue
-        run = RunDir.at(root / job.folder)
-        run.begin(job.config, {"num_labels": 56, "copied_queries": 0}, {})
+        run = RunDir.at(root / member.folder)
+        recorder = Recorder(run, member.config, lambda: None)
+        recorder.begin({"data": {"fingerprint": "f"}, "chances": {"icl": 0.5}}, {}, None)
         if curve == "diverged":
-            run.mark_diverged(1)
+            recorder.mark_diverged(1)
             continue
         values = [curve] * 10 if isinstance(curve, float) else curve
         rows = [
@@ -106,7 +108,7 @@ def test_a_report_of_one_run(tiny_run, tmp_path):
     assert helpers.call("report", f"--workdir={run}") == 0
     table = pd.read_csv(run / "report/runs.csv").set_index("evaluator")
     assert table["final"]["iwl"] == helpers.metrics(run)[-1]["iwl/accuracy"]
-    assert table["chance"].to_dict() == pytest.approx({"icl": 1 / 2, "iwl": 1 / 56})
+    assert table["chance"].to_dict() == pytest.approx({"icl": 1 / 2, "iwl": 1 / 32})
 
 
 def test_the_sampled_marginal_follows_the_config():

@@ -35,9 +35,8 @@ def test_a_copied_run_predicts_the_same_without_its_data_or_tensorflow(tmp_path)
     config = helpers.tiny({"data.source": "folder", "data.path": tmp_path / "data"})
     experiment = helpers.train(config, tmp_path / "run")
     shown = emergent_icl.load(tmp_path / "run").sample("icl", 1)
-    weights, network = experiment.state.weights, experiment.plan.trainer.network
-    embedded = network.encode(weights, shown.items[0], Mode())[0][None]
-    expected = network.logits(weights, embedded, shown.labels[:, :-1], Mode())[0]
+    weights, network = experiment.state.weights, experiment.setup.task.network
+    expected = network(weights, shown.inputs, Mode())[0][0, 0]
     np.savez(tmp_path / "prompt.npz", items=shown.items[0], labels=shown.labels[0])
     shutil.rmtree(tmp_path / "data")
     shutil.move(tmp_path / "run", tmp_path / "elsewhere")
@@ -127,7 +126,7 @@ def test_mistakes_say_what_is_there(run, tiny_run, tmp_path):
         "no checkpoint at step 3. It has: 2, 4, 6": lambda: emergent_icl.load(tiny_run, 3),
         "it is empty": lambda: emergent_icl.load(tmp_path / "empty"),
         "One run inside it is": lambda: emergent_icl.load(tmp_path),
-        "has format 99, and this release reads up to format 1": lambda: emergent_icl.load(newer),
+        "has format 99, and this release reads up to format 2": lambda: emergent_icl.load(newer),
         "4 context images and 3 labels": lambda: run.predict(CONTEXT, NAMES[:3], QUERY),
         "at most that many, not 12": lambda: run.predict(CONTEXT * 3, NAMES * 3, QUERY),
         "no image file gone.png": lambda: run.predict(CONTEXT, NAMES, "gone.png"),

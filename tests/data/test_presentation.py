@@ -3,16 +3,14 @@ import numpy as np
 import pytest
 
 from emergent_icl.analysis import samples
-from emergent_icl.data import sampling
-from emergent_icl.data.dataset import Dataset
-from emergent_icl.training.experiment import Plan
-from tests.helpers import tiny
+from emergent_icl.tasks import draws
+from tests.helpers import setup, tiny
 
 
 def shown(changes, count=200):
-    dataset = Dataset.load(tiny(changes).data)
-    batch = sampling.first_training_sequences(dataset.task, 0, 8, count)
-    return dataset, batch, samples.present(dataset, dataset.statistics(), batch, "").items
+    task = setup(tiny(changes | {"evaluators": ()})).task
+    batch = draws.first(task, "train", count)
+    return task.dataset, batch, samples.present(task, task.statistics(), batch, count).items
 
 
 def test_a_class_number_names_its_character_and_transform():
@@ -63,4 +61,6 @@ def test_symbols_are_tokens_of_their_own_class():
 
 @pytest.mark.parametrize(("exemplars", "share"), [(1, 1), (4, 1), (5, 0)])
 def test_the_share_of_queries_that_their_context_shows(exemplars, share):
-    assert Plan.of(tiny({"data.exemplars": exemplars})).copied_queries == share
+    icl, iwl = setup(tiny({"data.exemplars": exemplars})).exams
+    assert [score.mean() for score in icl.constants.values()] == ([share] if share else [])
+    assert not iwl.constants

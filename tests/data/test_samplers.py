@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy import stats
 
-from emergent_icl.data import classes, pipeline, sampling
+from emergent_icl.data import classes, sampling
 from emergent_icl.errors import UserError
 from tests.helpers import task
 
@@ -20,7 +20,7 @@ def training(of, count=N, seed=0):
 
 
 def evaluation(of, name):
-    return sampling.evaluation_set(of, 0, name, N)
+    return sampling.evaluation_sequences(np.random.default_rng(0), of, name, N)
 
 
 def pattern(row):
@@ -161,28 +161,6 @@ def test_in_weights_contexts_never_hold_the_query_class(pool):
     assert (same(drawn.classes).sum((1, 2)) == 9).all()
     assert set(drawn.classes.ravel()) == set(members)
     assert stats.chisquare(np.bincount(drawn.classes[:, -1])[members]).pvalue > 1e-3
-
-
-def test_an_evaluator_whose_pool_is_too_small_is_left_out():
-    sets = sampling.evaluation_sets(task(common_classes=35), 0, ["iwl_common", "iwl_rare"], 5)
-    assert list(sets) == ["iwl_common"]
-
-
-def test_evaluation_sequences_are_not_trained_on():
-    of = task(mix=(("iwl", "trained", 1.0),))
-    trained = sampling.first_training_sequences(of, 0, 8, N)
-    rows = [{row.tobytes() for row in batch.classes} for batch in (trained, evaluation(of, "iwl"))]
-    assert not rows[0] & rows[1]
-
-
-def test_the_pipeline_gives_each_host_its_rows_of_the_same_batches():
-    of = task()
-    hosts = [pipeline.blocks(of, 3, 8, 200, host, 2) for host in range(2)]
-    pipeline.tensorflow()  # So that tf.data takes over after a block or two.
-    for index in range(1, 12):
-        joined = [np.concatenate(parts, axis=1) for parts in zip(*map(next, hosts))]
-        np.testing.assert_equal(joined, list(sampling.training_block(of, 3, 8, index)))
-    assert (sampling.training_block(of, 4, 8, 11).classes != joined[0]).any()
 
 
 def test_relabelling_touches_its_share_of_sequences():

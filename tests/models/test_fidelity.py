@@ -6,20 +6,28 @@ import functools
 import haiku as hk
 import jax
 import numpy as np
-import optax
 import pytest
 
 import emergent_icl
 from benchmarks import baseline
 from emergent_icl.data.dataset import Statistics
+from emergent_icl.data.sequences import Batch
 from emergent_icl.models.layers import Mode
-from emergent_icl.models.network import Network
+from emergent_icl.models.network import Inputs
+from emergent_icl.tasks import pairs
+from emergent_icl.training.step import Trainer
 
 PLAIN = Statistics(np.zeros(()), np.ones(()))
 
 
+def Network(config, item_shape, num_labels):
+    """The task's model, without any data."""
+    facts = {"item_shape": item_shape, "num_labels": num_labels, "num_symbols": 0}
+    return pairs.network(config, facts)
+
+
 def shapes(network):
-    return jax.eval_shape(network.init, jax.random.key(0), PLAIN)
+    return network.shapes
 
 
 def blank(network):
@@ -28,28 +36,30 @@ def blank(network):
     return dataclasses.replace(weights, statistics=PLAIN)
 
 
-@functools.partial(jax.jit, static_argnums=(0, 1, 2))
-def _forward(holder, training, platform, weights, images, labels):
-    network, mode = holder(), Mode(training, platform=platform)
-
-    def loss(params):
-        changed = dataclasses.replace(weights, params=params)
-        embedded, norms = network.encode(changed, images.reshape(-1, *images.shape[2:]), mode)
-        embedded = embedded.reshape(*labels.shape, -1)
-        query = network.logits(changed, embedded, labels[:, :-1], mode)
-        every = network.logits(changed, embedded, labels[:, :-1], mode, every_item=True)
-        value = optax.softmax_cross_entropy_with_integer_labels(query, labels[:, -1]).mean()
-        return value, (every, norms)
-
-    if training:
-        return jax.value_and_grad(loss, has_aux=True)(weights.params)
-    return loss(weights.params)[1][0]
-
-
 def passes(network, platform):
-    """Returns the training pass, giving ((loss, (logits, norms)), gradients), and the other."""
-    holder = lambda: network  # noqa: E731
-    return (functools.partial(_forward, holder, training, platform) for training in (True, False))
+    """Returns the training pass, giving ((loss, (logits, norms)), gradients), and the other.
+
+    The loss, the gradients and the norms are those of `Trainer.loss`, compiled as users get it.
+    """
+    task = object.__new__(pairs.Pairs)
+    task.config, task.network = network.config, network
+    trainer = Trainer(task, platform=platform)
+
+    def logits(training, weights, images, labels):
+        mode = Mode(training, platform=platform)
+        return network(weights, Inputs(labels[:, :-1], images), mode, every=True)[0]
+
+    def train(weights, images, labels):
+        batch = Batch(labels, labels, labels, np.zeros((len(labels), 2), np.uint32))
+
+        def loss(params):
+            changed = dataclasses.replace(weights, params=params)
+            return trainer.loss(changed, Inputs(labels[:, :-1], images), batch)
+
+        (value, norms), gradients = jax.value_and_grad(loss, has_aux=True)(weights.params)
+        return (value, (logits(True, weights, images, labels), norms)), gradients
+
+    return (jax.jit(f) for f in (train, functools.partial(logits, False)))
 
 
 @pytest.mark.parametrize(

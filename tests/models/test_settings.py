@@ -8,37 +8,32 @@ import numpy as np
 import optax
 import pytest
 
-from emergent_icl.data import sampling
-from emergent_icl.data.presentation import Showings, Store
 from emergent_icl.models.layers import Mode
-from emergent_icl.training.experiment import Plan
-from tests.helpers import tiny
+from emergent_icl.models.network import Inputs
+from emergent_icl.tasks import draws
+from emergent_icl.training.step import Trainer
+from tests.helpers import setup, tiny
 
 
 class Model:
     """A tiny network with random weights, and one batch."""
 
     def __init__(self, **changes):
-        config = tiny({key.replace("__", "."): value for key, value in changes.items()})
-        plan = Plan.of(config)
-        self.trainer, self.network = plan.trainer, plan.trainer.network
-        statistics, rng = plan.dataset.statistics(), np.random.default_rng(0)
-        shapes = jax.eval_shape(self.network.init, jax.random.key(0), statistics)
+        changes = {key.replace("__", "."): value for key, value in changes.items()}
+        task = setup(tiny(changes | {"evaluators": ()})).task
+        self.trainer, self.network = Trainer(task), task.network
+        statistics, rng = task.statistics(), np.random.default_rng(0)
+        shapes = self.network.shapes
         weights = jax.tree.map(lambda a: rng.normal(0, 0.5, a.shape).astype(a.dtype), shapes)
         self.weights = dataclasses.replace(weights, statistics=statistics)
-        self.batch = sampling.first_training_sequences(plan.dataset.task, 0, 8, 8)
-        self.items = jax.jit(plan.trainer.presenter)(
-            Store.of(plan.dataset), statistics, Showings.of(self.batch)
-        )
+        self.batch = draws.first(task, "train", 8)
+        self.items = jax.jit(task.inputs)(task.store, statistics, self.batch).items
         self._activations = jax.jit(self._trace)
 
     def _trace(self, weights, items, labels):
-        found = {}
-        mode = Mode(hook=found.setdefault)
-        embedded = self.network.encode(weights, items, mode)[0].reshape(8, 9, -1)
-        every = self.network.logits(weights, embedded, labels[:, :-1], mode, every_item=True)
-        query = self.network.logits(weights, embedded, labels[:, :-1], Mode())
-        return found | {"every": every, "query": query, "items": embedded}
+        found, inputs = {}, Inputs(labels[:, :-1], items)
+        every, _ = self.network(weights, inputs, Mode(hook=found.setdefault), every=True)
+        return found | {"every": every, "query": self.network(weights, inputs, Mode())[0][:, 0]}
 
     def activations(self, items=None, labels=None):
         items = self.items if items is None else items
@@ -46,13 +41,14 @@ class Model:
             self.weights, items, self.batch.labels if labels is None else labels
         )
 
-    def loss(self, batch=None):
-        return jax.jit(self.trainer.loss)(self.weights, self.items, batch or self.batch)[0]
+    def loss(self, batch=None, weights=None):
+        batch = batch or self.batch
+        inputs = Inputs(batch.labels[:, :-1], self.items)
+        return jax.jit(self.trainer.loss)(weights or self.weights, inputs, batch)[0]
 
     def gradients(self):
         def loss(params):
-            weights = dataclasses.replace(self.weights, params=params)
-            return self.trainer.loss(weights, self.items, self.batch)[0]
+            return self.loss(weights=dataclasses.replace(self.weights, params=params))
 
         return jax.jit(jax.grad(loss))(self.weights.params)
 
@@ -112,7 +108,7 @@ def test_joined_tokens_sum_an_item_and_its_label():
 def test_only_a_layer_without_positions_ignores_order(positions):
     model = Model(model__positions=positions, model__layers=1)
     order = np.array([7, 6, 5, 4, 3, 2, 1, 0, 8])
-    items = model.items.reshape(8, 9, 6, 6, 1)[:, order].reshape(model.items.shape)
+    items = model.items[:, order]
     reordered = model.activations(items, model.batch.labels[:, order])["query"]
     assert close(reordered, model.activations()["query"]) == (positions == "none")
     assert ("positions" in model.weights.params) == (positions == "learned")
@@ -185,4 +181,4 @@ def test_bfloat16_computes_nearly_the_same_with_float32_parameters(encoder):
 def test_symbols_go_through_an_embedding():
     model = Model(data__source="symbols", data__augment=False)
     table = model.weights.params["encoder"]["embedding"]
-    assert close(model.activations()["items"].reshape(72, -1), table[model.items])
+    assert close(model.activations()["items"], table[model.items])

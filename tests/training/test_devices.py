@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import emergent_icl
-from emergent_icl.training.rundir import RunDir
+from emergent_icl.runs.directory import RunDir
 from tests import helpers
 
 # Adam would blow rounding up to its full step size wherever a gradient is really zero.
@@ -67,19 +67,21 @@ def test_a_signal_to_one_host_stops_all_at_the_same_step(tmp_path):
 
 
 EXPORT = """
-import dataclasses, jax, numpy as np, emergent_icl
-from emergent_icl.data import bank, dataset, presentation, sampling
-from emergent_icl.training import devices, experiment
+import jax, numpy as np, emergent_icl
+from emergent_icl.data import bank, dataset
+from emergent_icl.tasks import draws, pairs
+from emergent_icl.training import devices, optimizer, step
 
 for dtype in ("float32", "bfloat16"):
     config = emergent_icl.get_config("paper", {"model.dtype": dtype})
     blank = dataset.Dataset.of(bank.Bank.of(np.zeros((1623, 1, 105, 105, 1), "u1")), config.data)
-    trainer = dataclasses.replace(experiment.Plan.of(config, blank).trainer, platform="tpu")
-    state = jax.eval_shape(trainer.init, 0, blank.statistics())
-    block = devices.split(sampling.training_block(blank.task, 0, 32, 0), axis=1)
-    step = jax.jit(devices.parallel(trainer.advance, update=True))
-    constants = presentation.Store.of(blank), np.int32(1)
-    exported = jax.export.export(step, platforms=["tpu", "cuda"])(state, constants, block)
+    task, place = pairs.Pairs(config, blank), devices.Devices.everything(config)
+    trainer = step.Trainer(task, place.average, "tpu")
+    state = jax.eval_shape(trainer.start, task.network.shapes)
+    block = place.split(draws.training_block(task, 0), axis=1)
+    advance = jax.jit(place.parallel(trainer.advance, update=True))
+    constants = task.store, optimizer.Rate.of(config), np.int32(1)
+    exported = jax.export.export(advance, platforms=["tpu", "cuda"])(state, constants, block)
     text = exported.mlir_module()
     stock = all(op in text for op in ("all_reduce", "convolution", "select_and_scatter"))
     print(exported.nr_devices, *exported.platforms, stock, "bf16" in text)
@@ -93,14 +95,13 @@ def test_the_papers_step_lowers_for_tpu_and_cuda():
     assert helpers.finish(process)[0] == "8 tpu cuda True False\n8 tpu cuda True True\n"
 
 
-@pytest.mark.parametrize(
-    ("changes", "count"), [({}, 4), ({"batch_size": 6}, 2), ({"model.encoder": "linear"}, 1)]
-)
-def test_the_cpu_is_divided_for_the_resnet_alone(changes, count):
+def test_the_cpu_is_divided_for_the_resnet_alone():
     script = (
-        "import jax, os, emergent_icl; from emergent_icl.training import devices; "
-        "os.sched_getaffinity = lambda _: range(6); "
-        f"devices.divide_cpu([emergent_icl.get_config('paper', {changes!r})]); "
-        "print(jax.device_count())"
+        "from emergent_icl import get_config; from emergent_icl.training import devices; "
+        "devices.cores = lambda: 6; "
+        "changes = [{}, {'batch_size': 6}, {'model.encoder': 'linear'}]; "
+        "print([devices.Devices.everything(get_config('paper', c)).count for c in changes]); "
+        "print(len(devices.Devices.each()))"
     )
-    assert int(helpers.finish(helpers.spawn(script, command=[sys.executable, "-c"]))[0]) == count
+    output, _ = helpers.finish(helpers.spawn(script, command=[sys.executable, "-c"]))
+    assert output == "[4, 2, 1]\n1\n"

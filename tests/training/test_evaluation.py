@@ -7,6 +7,7 @@ import pytest
 import emergent_icl
 from emergent_icl.data import sampling
 from emergent_icl.errors import DivergedError
+from emergent_icl.tasks import answers
 from emergent_icl.training import evaluation
 from tests import helpers
 
@@ -38,14 +39,15 @@ def picker(task, batch):
 
 def score(solver, name, **data):
     task = helpers.task(characters=220, num_classes=200, **data)
-    batch = sampling.evaluation_set(task, 0, name, N)
+    batch = sampling.evaluation_sequences(np.random.default_rng(1), task, name, N)
     logits = np.random.default_rng(0).random((N, task.classes.num_labels), np.float32)
     votes = np.zeros_like(logits)
     for labels, strength in solver(task, batch):
         np.maximum.at(votes, (np.arange(N)[:, None], labels), strength)
-    answers = evaluation.right_answers(task, name, batch)
-    guesses = jax.device_get(evaluation.guess(logits + votes, batch.labels[:, :-1], answers))
-    metrics = evaluation.summarize(name, batch, answers, guesses)
+    measured = answers.measure(
+        logits + votes, batch.labels[:, :-1], answers.right(task, name, batch)
+    )
+    metrics = evaluation.summarize({name: answers.reported(name, jax.device_get(measured))})
     return {key.partition("/")[2]: value for key, value in metrics.items()}
 
 
@@ -86,6 +88,29 @@ def test_open_accuracy_and_from_context():
 def test_any_label_of_the_class_is_right_in_weights():
     found = score(memoriser, "iwl", labels_per_class=4)
     assert (found["accuracy"], found["loss"]) == (1, LUCK)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "level"),
+    [
+        ("icl", {}, 1 / 2),
+        ("icl_any_labels", {"ways": 4, "shots": 2}, 1 / 4),
+        ("flip", {}, 1 / 2),
+        ("ciwl", {}, 1 / 8),
+        ("ciwl", {"context_length": 16}, 1 / 16),
+        ("bursty", {}, 3 / 8 + 5 / 8 / 200),
+        ("iwl", {}, 1 / 200),
+        ("iwl", {"labels_per_class": 4}, 1 / 200),
+        ("iwl", {"num_labels": 20}, 1 / 20),
+        ("iwl_common", {}, 1 / 12),
+        ("iwl_top10", {}, 1 / 10),
+        ("non_bursty", {"zipf_exponent": 2.0}, 0.61),
+    ],
+)
+def test_chance_is_what_the_best_blind_guess_scores(name, data, level):
+    task = helpers.task(characters=220, num_classes=200, **data)
+    batch = sampling.evaluation_sequences(np.random.default_rng(1), task, name, N)
+    assert answers.chance(task, name, batch) == pytest.approx(level, rel=0.03)
 
 
 def test_a_nan_model_gets_no_score():

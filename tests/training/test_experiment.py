@@ -10,10 +10,11 @@ import pytest
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 import emergent_icl
-from emergent_icl.data import sampling
+from emergent_icl import claims, files
 from emergent_icl.errors import DivergedError, Stopped, UserError
-from emergent_icl.training import checkpoints, evaluation
-from emergent_icl.training.rundir import RunDir
+from emergent_icl.runs import checkpoints
+from emergent_icl.runs.directory import RunDir
+from emergent_icl.training import evaluation
 from tests import helpers
 from tests.helpers import tiny, train
 
@@ -34,7 +35,7 @@ def test_a_run_directory(tiny_run):
     assert set(rows[0]) == {"step", "train/loss", "icl/open_accuracy", *scores}
     assert emergent_icl.get_config(tiny_run / "config.json").to_dict() == tiny().to_dict()
     record = json.loads((tiny_run / "run.json").read_text())
-    assert record["emergent_icl_format"] == 1 and "dm-haiku" in record["environments"][0]
+    assert record["emergent_icl_format"] == 2 and "dm-haiku" in record["environments"][0]
     assert (tiny_run / "curves.png").read_bytes().startswith(b"\x89PNG")
     events = EventAccumulator(str(tiny_run / "tensorboard")).Reload().Scalars("train/loss")
     assert [(event.step, event.value) for event in events] == [
@@ -60,21 +61,20 @@ def test_evaluating_less_often_changes_no_weight_and_averages_the_loss(tiny_run,
 def test_the_loop_takes_any_iterator_of_blocks_and_the_seed_matters(tiny_run, tmp_path):
     for seed in (0, 1):
         experiment = emergent_icl.Experiment(tiny({"seed": seed}), tmp_path / str(seed), False)
-        block = sampling.training_block(experiment.plan.dataset.task, seed, 8, 0)
-        experiment.run(lambda step, block=block: iter([block]))
+        experiment.run(experiment.blocks)
     helpers.assert_same_run(tmp_path / "0", tiny_run)
     assert helpers.metrics(tmp_path / "1") != helpers.metrics(tiny_run)
 
 
 def test_a_signal_during_an_evaluation_saves_and_loses_no_line(tiny_run, tmp_path, monkeypatch):
-    embed = evaluation.Evaluation.embed
+    score = evaluation.Evaluation.__call__
 
     def interrupted(*arguments):
         os.kill(os.getpid(), signal.SIGINT)
-        return embed(*arguments)
+        return score(*arguments)
 
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="saved at step 2"):
-        patch.setattr(evaluation.Evaluation, "embed", interrupted)
+        patch.setattr(evaluation.Evaluation, "__call__", interrupted)
         train(tiny(), tmp_path)
     assert helpers.metrics(tmp_path) == []
     train(tiny(), tmp_path)
@@ -118,7 +118,10 @@ def test_other_data_at_the_same_path_is_refused_and_moved_data_is_not(tmp_path):
 
 
 def test_a_live_run_directory_is_refused(copy):
-    with RunDir.at(copy).lock(), pytest.raises(UserError, match="Another process is training"):
+    with (
+        claims.claim(files.as_path(copy), False),
+        pytest.raises(UserError, match="Another process is training"),
+    ):
         train(tiny({"steps": 8}), copy)
 
 
@@ -144,15 +147,14 @@ def test_a_damaged_checkpoint_falls_back_and_says_so(tiny_run, copy, capsys, dam
     helpers.assert_same_run(copy, tiny_run)
 
 
-def test_a_read_that_fails_once_is_not_damage(tiny_run, monkeypatch):
-    restore = checkpoints.ocp.Checkpointer.restore
-
-    def flaky(*_):
-        monkeypatch.setattr(checkpoints.ocp.Checkpointer, "restore", restore)
+def test_a_read_that_fails_is_not_damage(copy, monkeypatch):
+    def offline(*_):
         raise ConnectionError
 
-    monkeypatch.setattr(checkpoints.ocp.Checkpointer, "restore", flaky)
-    assert emergent_icl.load(tiny_run).step == 6
+    monkeypatch.setattr(files, "copy_tree", offline)
+    with pytest.raises(ConnectionError):
+        train(tiny({"steps": 8}), copy)
+    assert sorted(os.listdir(copy / "checkpoints")) == ["2", "4", "6"]
 
 
 def test_a_signal_during_the_last_save_is_not_lost(copy, monkeypatch):

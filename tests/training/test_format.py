@@ -5,14 +5,14 @@ import shutil
 import pytest
 
 import emergent_icl
-from emergent_icl.training import rundir
+from emergent_icl.runs import directory
 from tests import helpers
 
 FIXTURES = helpers.ROOT / "tests/fixtures"
 
 
 def test_the_current_format_has_a_fixture():
-    assert (FIXTURES / f"format{rundir.FORMAT}/run.json").exists()
+    assert (FIXTURES / f"format{directory.FORMAT}/run.json").exists()
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format*")), ids=lambda path: path.name)

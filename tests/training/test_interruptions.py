@@ -6,7 +6,7 @@ import time
 
 import pytest
 
-from emergent_icl.training.rundir import RunDir
+from emergent_icl.runs.directory import RunDir
 from tests import helpers
 
 LONG = {"steps": 400, "eval_every": 30, "checkpoint_every": 70, "data.noise": 0.1}
@@ -46,7 +46,7 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole(uninterrupted, tmp_pat
     # A limit on file size, set as the save begins, fails a write part-way as a full disk does.
     script = (
         "import resource, sys; from emergent_icl import cli; "
-        "from emergent_icl.training import checkpoints as c; save = c.save; "
+        "from emergent_icl.runs import checkpoints as c; save = c.save; "
         "c.save = lambda *a: (resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)), save(*a)); "
         "cli.main()"
     )

@@ -4,9 +4,12 @@ import numpy as np
 import pytest
 
 import emergent_icl
+from emergent_icl import settings
 from emergent_icl.data.bank import Bank
 from emergent_icl.data.dataset import Dataset
-from emergent_icl.training import experiment, scheduler, sweeps
+from emergent_icl.tasks import draws
+from emergent_icl.tasks.pairs import Pairs
+from emergent_icl.training import scheduler, sweeps
 from tests import helpers
 
 OWN = """
@@ -26,7 +29,7 @@ def plans(recipe, seeds=1):
 
 
 def values(plan, key):
-    return [job.config.data[key] for job in plan.jobs]
+    return [member.config.data[key] for member in plan.members]
 
 
 def test_the_papers_sweeps():
@@ -39,27 +42,32 @@ def test_the_papers_sweeps():
     assert values(paper["variation"], "exemplars") == [1, 1, 1, 0]
     assert values(paper["zipf"], "zipf_exponent") == [0, 0.5, 1, 1.5, 2, 3]
     assert set(values(paper["zipf"], "num_classes")) == {12_800}
-    search = [job.config for job in paper["architecture"].jobs]
+    search = [member.config for member in paper["architecture"].members]
     rates = np.log10([config.optimizer.learning_rate for config in search])
     assert len(search) == 90 and -5 <= rates.min() < -4 and -2 < rates.max() <= -1
     assert all(1 <= config.optimizer.warmup_steps <= 10_000 for config in search)
     # The paper's own config stands in four sweeps, and 12,800 uniform classes in two.
-    assert len(scheduler.jobs_of(list(paper.values()))) == 4 + 3 + 4 + 4 + 6 + 90 - 3 - 1
+    assert len(scheduler.members_of(list(paper.values()))) == 4 + 3 + 4 + 4 + 6 + 90 - 3 - 1
 
 
 @pytest.mark.parametrize("recipe", ["quick", "paper"])
 def test_every_shipped_point_can_run_on_omniglot(recipe):
     blank = Bank.of(np.zeros((1623, 20, 1, 1, 1), np.uint8))
-    for job in scheduler.jobs_of(list(plans(recipe).values())):
-        config = emergent_icl.config.changed(job.config, {"eval_sequences": 2, "batch_size": 1})
-        plan = experiment.Plan.of(config, Dataset.of(blank, config.data))
-        assert {"icl", "iwl"} <= set(plan.evaluation.sets)
+    for member in scheduler.members_of(list(plans(recipe).values())):
+        config = settings.changed(member.config, {"batch_size": 1})
+        task = Pairs(config, Dataset.of(blank, config.data))
+        draws.training_block(task, 0)
+        assert {"icl", "iwl"} <= {exam.name for exam in draws.exams([task], 2)}
 
 
 def test_shards_cover_every_run_once():
     every = list(plans("quick", seeds=3).values())
-    shards = [[job.folder for job in scheduler.jobs_of(every, (index, 4))] for index in range(4)]
-    assert sorted(np.concatenate(shards)) == sorted(job.folder for job in scheduler.jobs_of(every))
+    shards = [
+        [member.folder for member in scheduler.members_of(every, (index, 4))] for index in range(4)
+    ]
+    assert sorted(np.concatenate(shards)) == sorted(
+        member.folder for member in scheduler.members_of(every)
+    )
 
 
 def test_a_grid_lists_runs_resumes_and_refuses_other_settings(tiny_run, tmp_path, capsys):

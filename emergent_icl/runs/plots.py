@@ -1,14 +1,13 @@
-"""The look of every figure, and learning curves.
+"""The look of every figure.
 
 Figures are made without pyplot, so they need no display and leave a notebook's state alone.
 """
 
 import io
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import matplotlib.figure
-import numpy as np
 from matplotlib import ticker
 from matplotlib.axes import Axes
 
@@ -74,28 +73,7 @@ def step_axis(ax: Axes) -> None:
     ax.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
 
 
-def curves(runs: Mapping[str, Sequence[Mapping[str, float]]], ways: int = 2) -> Figure:
-    """Plots the loss, the few-shot evaluators and the others, for runs by name."""
-    figure, ((loss, few_shot, others),) = panels(1, 3, width=3.8, height=3.6)
-    for index, (run, rows) in enumerate(runs.items()):
-        steps = [row["step"] for row in rows]
-        marker = "o" if len(rows) < 3 else None
-        losses = [row["train/loss"] for row in rows]
-        loss.plot(steps, losses, marker=marker, label=plain(run), **style(index))
-        for key in (key for key in rows[0] if key.endswith("/accuracy")):
-            name = key.removesuffix("/accuracy")
-            ax = few_shot if f"{name}/open_accuracy" in rows[0] else others
-            values = np.array([row[key] for row in rows])
-            label = plain(f"{name}, {run}" if run else name)
-            ax.plot(steps, values, marker=marker, label=label, **style(len(ax.lines)))
-    loss.set_title("Training loss", fontsize=10)
-    loss.set_ylabel("Cross-entropy")
-    for ax in (loss, few_shot, others):
-        step_axis(ax)
-        if ax.get_legend_handles_labels()[0]:
-            ax.legend(
-                loc="upper center", bbox_to_anchor=(0.5, -0.2), ncols=2, frameon=False, fontsize=8
-            )
-    accuracy_axis(few_shot, "Among the context's labels (dashed: chance)", [1 / ways])
-    accuracy_axis(others, "Among all labels")
-    return figure
+def mark_stages(ax: Axes, stages: Sequence[Sequence[Any]]) -> None:
+    """Draws a dotted line at each step after which a setting changes."""
+    for step in {stage[0] for stage in stages}:
+        ax.axvline(step, color="0.3", linestyle=":", linewidth=0.9, zorder=0)

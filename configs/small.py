@@ -1,0 +1,24 @@
+"""The paper's model and data, small enough for a CPU: 2 layers, on 21x21 pictures.
+
+    emergent-icl train --config=small --workdir=runs/small
+
+docs/results.md gives its cost and its results.
+"""
+
+from ml_collections import ConfigDict
+
+from emergent_icl import settings
+
+
+def get_config() -> ConfigDict:
+    config = settings.defaults()
+    config.recipe = "small"
+    config.steps = 6_000
+    config.eval_every = 500
+    config.checkpoint_every = 2_000
+
+    config.data.image_size = 21
+    config.model.layers = 2
+    config.optimizer.learning_rate = 3e-3
+    config.optimizer.warmup_steps = 500
+    return config

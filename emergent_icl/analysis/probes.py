@@ -1,0 +1,92 @@
+"""Runs a saved model on given sequences, and collects its activations."""
+
+import collections
+import dataclasses
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import numpy as np
+
+from emergent_icl.errors import require
+from emergent_icl.models.layers import Mode
+from emergent_icl.models.network import ENCODER, Inputs, Network, Weights
+from emergent_icl.tasks import hooks
+from emergent_icl.tasks.hooks import Hooks
+
+_SEQUENCES_PER_CALL = 64
+
+
+@dataclasses.dataclass(frozen=True)
+class Choice:
+    """Which activations to keep: those named, or else those whose names end in `suffix`."""
+
+    names: tuple[str, ...] = ()
+    suffix: str = ""
+
+    def keeps(self, name: str) -> bool:
+        return name in self.names if self.names else name.endswith(self.suffix)
+
+
+class Probe:
+    def __init__(self, network: Network) -> None:
+        self.network = network
+        self._compiled = jax.jit(self._collect, static_argnums=4)
+        self._encode = jax.jit(network.encode)
+
+    def __call__(
+        self, weights: Weights, step: int, shown: Any, choice: Choice, extra: Hooks | None
+    ) -> dict[str, np.ndarray]:
+        """Hooks see all the sequences at once, and run uncompiled, so they may be any Python."""
+        inputs, batch, size = shown.inputs, shown.batch, self.network.num_labels
+        require(
+            inputs.labels.min() >= 0 and inputs.labels.max() < size,
+            f"The labels or tokens that the model is shown must be from 0 to {size - 1}.",
+        )
+        if not extra:
+            parts = [
+                self._compiled(weights, step, *chunk, choice) for chunk in _chunks((inputs, batch))
+            ]
+            return dict(jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts))
+        named = (
+            *choice.names,
+            *extra,
+            *(n for layer in hooks.of(self.network.config) for n in layer),
+        )
+        if inputs.items is not None and not any(name.startswith(ENCODER) for name in named):
+            inputs = Inputs(inputs.labels, encoded=self._encoded(weights, inputs.items))
+        found = self._collect(weights, step, inputs, batch, choice, extra)
+        return {name: np.array(x) for name, x in found.items()}
+
+    def _collect(
+        self,
+        weights: Weights,
+        step: Any,
+        inputs: Inputs,
+        batch: Any,
+        choice: Choice,
+        extra: Hooks | None = None,
+    ) -> dict[str, jax.Array]:
+        view = hooks.View(self.network.config, step, batch, False, weights.params)
+        every = self.network.example.items is None
+        if choice.names == ("logits",) and not extra:
+            logits, _ = hooks.forward(self.network, weights, inputs, view, Mode(), every)
+            return {"logits": logits if every else logits[:, 0]}
+        # Some activations exist only if a hook names them.
+        layer = dict.fromkeys(choice.names, _unchanged) | dict(extra or {})
+        hooks.forward(self.network, weights, inputs, view, Mode(), every, layer, record=True)
+        kept = ((n, x.astype("float32")) for n, x in view.activations.items() if choice.keeps(n))
+        return collections.OrderedDict(kept)  # JAX would sort a plain one: layer10 before layer2.
+
+    def _encoded(self, weights: Weights, items: np.ndarray) -> np.ndarray:
+        parts = [self._encode(weights, c.reshape(-1, *c.shape[2:])) for c in _chunks(items)]
+        return np.concatenate(parts).reshape(*items.shape[:2], -1)
+
+
+def _unchanged(x: jax.Array) -> jax.Array:
+    return x
+
+
+def _chunks(rows: Any) -> Sequence[Any]:
+    starts = range(0, len(jax.tree.leaves(rows)[0]), _SEQUENCES_PER_CALL)
+    return [jax.tree.map(lambda a, s=s: a[s : s + _SEQUENCES_PER_CALL], rows) for s in starts]

@@ -1,0 +1,114 @@
+"""What a setting is. Each is declared once, beside the code that reads it."""
+
+import dataclasses
+import math
+import re
+from collections.abc import Collection, Mapping
+from typing import Any, Literal
+
+from emergent_icl.errors import UserError, require
+
+Change = Literal["never", "in stages", "on resuming"]
+NEEDS_PLUGIN = "One from your own file needs --plugin=FILE, or in Python an import."
+
+
+@dataclasses.dataclass(frozen=True)
+class Setting:
+    """The arguments of `declare`, and whether the setting is the package's own."""
+
+    key: str
+    default: Any
+    help: str
+    minimum: float | None
+    maximum: float | None
+    choices: Collection[str] | None
+    may_change: Change
+    built_in: bool = False
+
+    def check(self, value: Any) -> None:
+        for item in value if isinstance(value, tuple) else (value,):
+            if self.choices is not None and not (isinstance(item, str) and item in self.choices):
+                known = ", ".join(self.choices) or "none so far"
+                hint = f" {NEEDS_PLUGIN}" if isinstance(self.choices, Mapping) else ""
+                raise UserError(f"{self.key}={item!r} is unknown. Choose from: {known}.{hint}")
+            if isinstance(item, int | float):
+                low = -math.inf if self.minimum is None else self.minimum
+                high = math.inf if self.maximum is None else self.maximum
+                require(
+                    low <= item <= high and abs(item) != math.inf,
+                    f"{self.key}={value} must be {self.range or 'finite'}.",
+                )
+
+    @property
+    def description(self) -> str:
+        """The help, with what the value may be."""
+        choices = ", ".join(f"`{choice}`" for choice in self.choices or ())
+        limits = f"Choices: {choices}" if choices else self.range.capitalize()
+        return " ".join(f"{text.rstrip('.')}." for text in (self.help, limits) if text)
+
+    @property
+    def range(self) -> str:
+        if self.minimum is None:
+            return "" if self.maximum is None else f"at most {self.maximum:,}"
+        if self.maximum is None:
+            return f"{self.minimum:,} or more"
+        return f"between {self.minimum:,} and {self.maximum:,}"
+
+
+SETTINGS: dict[str, Setting] = {}
+
+
+def declare(
+    key: str,
+    default: Any,
+    help: str,
+    *,
+    minimum: float | None = None,
+    maximum: float | None = None,
+    choices: Collection[str] | None = None,
+    may_change: Change = "in stages",
+) -> None:
+    """Adds a setting to every config made from now on.
+
+    Args:
+      key: A name, or a section and a name, such as `data.lies`.
+      default: A bool, int, float, str or tuple, which fixes the type. A run saved before the
+        setting existed takes this value, so it must be the one that changes nothing.
+      help: What it means.
+      minimum: The lowest value, of a number or of each number in a tuple.
+      maximum: The highest.
+      choices: The names that a str, or each item of a tuple, may be.
+      may_change: `never` within a run, `in stages`, or `on resuming` if it affects no result.
+    """
+    require(
+        re.fullmatch(r"([a-zA-Z]\w*\.)?[a-zA-Z]\w*", key),
+        f"A setting's key is a name or section.name, such as data.lies, not {key!r}.",
+    )
+    require(
+        type(default) in (bool, int, float, str, tuple),
+        f"The default of {key} must be a bool, int, float, str or tuple, not {default!r}.",
+    )
+    require(
+        may_change in ("never", "in stages", "on resuming"),
+        f"may_change={may_change!r} must be 'never', 'in stages' or 'on resuming'.",
+    )
+    for other in SETTINGS.values():
+        nested = other.key.startswith(f"{key}.") or key.startswith(f"{other.key}.")
+        require(
+            not nested and not (other.key == key and other.built_in),
+            f"Cannot declare {key}: the setting {other.key} exists. Choose another key.",
+        )
+    setting = Setting(key, default, help, minimum, maximum, choices, may_change)
+    setting.check(default)
+    SETTINGS[key] = setting
+
+
+def mark_built_in() -> None:
+    """Closes the package's own list: whatever is declared afterwards is a user's."""
+    SETTINGS.update({k: dataclasses.replace(s, built_in=True) for k, s in SETTINGS.items()})
+
+
+def check_ranges(values: Mapping[str, Any]) -> None:
+    for key, value in values.items():
+        if key in SETTINGS:
+            SETTINGS[key].check(value)

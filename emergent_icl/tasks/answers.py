@@ -1,0 +1,83 @@
+"""How the answer to a query is scored, and what guessing would score.
+
+Shapes: N sequences, C context pairs, V labels, A right answers.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from emergent_icl.data import kinds
+from emergent_icl.data.sequences import Batch, Sampler
+from emergent_icl.tasks.task import Score
+
+
+def right(task: Sampler, name: str, batch: Batch) -> np.ndarray:
+    """Returns [N, A] labels, padded by repeating one."""
+    choices = np.arange(task.data.labels_per_class, dtype=np.int32)
+    if name and kinds.evaluator(name)[0].any_own_label:
+        return task.classes.label[batch.classes[:, -1:]].astype(np.int32) + choices
+    return np.repeat(batch.labels[:, -1:], len(choices), axis=1)
+
+
+def measure(logits: jax.Array, context: Any, answers: Any) -> dict[str, Score]:
+    """Scores the query's logits [N, V], given the context's labels [N, C] and answers [N, A]."""
+    best = logits.argmax(1, keepdims=True)
+    best_place = jnp.take_along_axis(logits, context, 1).argmax(1, keepdims=True)
+    best_in_context = jnp.take_along_axis(context, best_place, 1)
+    first_time = jnp.diff(answers, prepend=-1) != 0
+    of_answers = jax.nn.logsumexp(jnp.take_along_axis(logits, answers, 1), 1, where=first_time)
+    measured = {
+        "closed_accuracy": (best_in_context == answers).any(1),
+        "open_accuracy": (best == answers).any(1),
+        "from_context": (best == context).any(1),
+        "loss": jax.nn.logsumexp(logits, 1) - of_answers,
+    }
+    return {name: Score(values, jnp.ones(len(logits))) for name, values in measured.items()}
+
+
+def reported(name: str, measured: Mapping[str, Score]) -> dict[str, Score]:
+    if not name:  # A user's own sequences may be meant either way.
+        return {"accuracy": measured["open_accuracy"], **measured}
+    closed = kinds.evaluator(name)[0].closed
+    scores = {
+        "accuracy": measured["closed_accuracy" if closed else "open_accuracy"],
+        "loss": measured["loss"],
+        "from_context": measured["from_context"],
+    }
+    if closed:
+        scores["open_accuracy"] = measured["open_accuracy"]
+    return scores
+
+
+def chance(task: Sampler, name: str, batch: Batch) -> float:
+    """The better of two guesses that ignore the query: a label from the context, or a fixed one."""
+    (kind, pool_name), table = kinds.evaluator(name), task.classes
+    is_right = batch.labels[:, :-1, None] == right(task, name, batch)[:, None]
+    from_context = float(is_right.any(2).mean())
+    if kind.closed:
+        ordered = np.sort(batch.labels[:, :-1], axis=1)
+        choices = 1 + np.count_nonzero(np.diff(ordered, axis=1), axis=1)
+        return round(float(np.mean(is_right.any((1, 2)) / choices)), 12)
+    pool = table.pools[pool_name]
+    if pool.cumulative is None and kind.own_labels:
+        fixed = np.bincount(table.label[pool.members]).max() / len(pool.members)
+        fixed /= 1 if kind.any_own_label else task.data.labels_per_class
+    else:  # The sampler decides how often each answer comes.
+        fixed = np.bincount(right(task, name, batch)[:, 0]).max() / len(batch.labels)
+    # Where labels are shared, a context holds the answer by luck, as often as a fixed guess is it.
+    noise = 3 * np.sqrt(fixed / batch.labels[:, :-1].size)
+    return round(from_context if from_context > fixed + noise else float(fixed), 12)
+
+
+def columns(task: Sampler, batch: Batch) -> dict[str, np.ndarray]:
+    query = batch.classes[:, -1]
+    return {
+        "class": query,
+        "rank": task.classes.ranks(query),
+        "label": batch.labels[:, -1],
+        "shown": (batch.classes[:, :-1] == query[:, None]).sum(1),
+    }

@@ -1,0 +1,39 @@
+"""Shows progress: a bar on a terminal, and lines in a log."""
+
+import time
+
+import tqdm
+
+from emergent_icl.errors import tell
+
+
+class Progress:
+    def __init__(self, total: int, done: int, shown: bool = True) -> None:
+        self.total, self.done, self._shown = total, done, shown
+        self._began, self._worked = time.monotonic(), 0
+        self._bar = tqdm.tqdm(
+            total=total,
+            initial=done,
+            unit="step",
+            disable=None if shown else True,
+            dynamic_ncols=True,
+            smoothing=0.02,
+        )
+
+    def advance(self, steps: int) -> None:
+        self.done, self._worked = self.done + steps, self._worked + steps
+        self._bar.update(steps)
+
+    def note(self, text: str) -> None:
+        self._bar.set_postfix_str(text)
+        if self._shown and self._bar.disable:
+            pace = (time.monotonic() - self._began) / max(self._worked, 1)
+            left = tqdm.tqdm.format_interval(pace * (self.total - self.done))
+            tell(f"step {self.done}/{self.total}: {text} ({left} left)")
+
+    def say(self, text: str) -> None:
+        with self._bar.external_write_mode():
+            tell(text)
+
+    def close(self) -> None:
+        self._bar.close()
