@@ -45,6 +45,11 @@ def reference_file():
 
 
 @pytest.fixture(scope="session")
+def wikitext():
+    return _outside_data("EMERGENT_ICL_WIKITEXT", "a folder with WikiText-2's valid and test .txt")
+
+
+@pytest.fixture(scope="session")
 def tiny_run(tmp_path_factory):
     """A finished run of `helpers.tiny()`. Tests that change it must copy it."""
     workdir = tmp_path_factory.mktemp("tiny") / "run"

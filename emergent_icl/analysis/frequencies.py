@@ -1,16 +1,15 @@
 """Frequency against rank: of the classes that training samples, and of a text's words."""
 
 import collections
-import unicodedata
 from collections.abc import Mapping
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl import files
-from emergent_icl.data import classes, sampling
+from emergent_icl.data import classes, corpus, sampling
 from emergent_icl.data.dataset import Dataset
-from emergent_icl.errors import UserError, require
+from emergent_icl.errors import require
 from emergent_icl.runs import plots
 
 _ITEMS = 2_000_000
@@ -31,23 +30,14 @@ def word_counts(text: str) -> list[int]:
     >>> word_counts("The cat's hat, the CAT’S mat; 2 the.")
     [3, 2, 1, 1]
     """
-    text = unicodedata.normalize("NFC", text).casefold().replace("’", "'")
-    breaks = {ord(c): " " for c in set(text) if c != "'" and unicodedata.category(c)[0] not in "LM"}
-    words = filter(None, (word.strip("'") for word in text.translate(breaks).split()))
-    return sorted(collections.Counter(words).values(), reverse=True)
+    return sorted(collections.Counter(corpus.split(text, "bare_words")).values(), reverse=True)
 
 
-def read_corpus(corpus: files.PathLike) -> list[int]:
-    path = files.as_path(corpus)
-    require(path.exists() and not path.is_dir(), f"--corpus={corpus} is not a file.")
-    try:
-        text = path.read_bytes().decode("utf-8-sig")
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UserError(f"--corpus={corpus} is not UTF-8 text. Save it as UTF-8.")
-    counts = word_counts(text)
-    require(counts, f"--corpus={corpus} holds no words.")
+def read_corpus(given: files.PathLike) -> list[int]:
+    path = files.as_path(given)
+    require(path.exists() and not path.is_dir(), f"--corpus={given} is not a file.")
+    counts = word_counts(corpus.read(path))
+    require(counts, f"--corpus={given} holds no words.")
     return counts
 
 

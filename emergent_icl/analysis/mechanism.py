@@ -10,7 +10,9 @@ Attention is [N sequences, L layers, H heads, S from, S to]. Image i is token 2i
 import numpy as np
 import pandas as pd
 
-from emergent_icl.analysis.samples import Samples, draw_item
+from emergent_icl.analysis import tokens
+from emergent_icl.analysis.samples import Shown, draw_item
+from emergent_icl.analysis.tokens import TokenSamples
 from emergent_icl.errors import require
 from emergent_icl.runs import plots
 
@@ -34,9 +36,14 @@ def induction_scores(attention: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return np.einsum("nlht,nt->lh", to_labels, weights) / len(same)
 
 
-def head_scores(attention: np.ndarray, classes: np.ndarray) -> pd.DataFrame:
+def head_scores(attention: np.ndarray, shown: Shown) -> pd.DataFrame:
     layer, head = np.indices(attention.shape[1:3]).reshape(2, -1)
-    previous, induction = previous_token_scores(attention), induction_scores(attention, classes)
+    if isinstance(shown, TokenSamples):
+        previous = tokens.previous_token_scores(attention)
+        induction = tokens.induction_scores(attention, shown.batch)
+    else:
+        previous = previous_token_scores(attention)
+        induction = induction_scores(attention, shown.classes)
     return pd.DataFrame(
         {
             "layer": layer,
@@ -47,12 +54,15 @@ def head_scores(attention: np.ndarray, classes: np.ndarray) -> pd.DataFrame:
     )
 
 
-def plot_scores(history: pd.DataFrame, metrics: pd.DataFrame, ways: int = 2) -> plots.Figure:
-    """Plots `Run.head_score_history` beside the run's `icl` accuracy."""
+def plot_scores(history: pd.DataFrame, metrics: pd.DataFrame, ways: int | None = 2) -> plots.Figure:
+    """Plots `Run.head_score_history` beside `icl` accuracy, or without `ways` the first measure."""
     figure, ((accuracy, *axes),) = plots.panels(1, 3, width=3.6, height=3)
-    if "icl/accuracy" in metrics:
-        accuracy.plot(metrics["step"], metrics["icl/accuracy"], color="black")
-    plots.accuracy_axis(accuracy, plots.TITLES["icl"], [1 / ways])
+    key = "icl/accuracy" if ways else "".join(metrics.columns[2:3])
+    if key in metrics:
+        accuracy.plot(metrics["step"], metrics[key], color="black")
+    accuracy.set_title(plots.plain(key), fontsize=10)
+    if ways:
+        plots.accuracy_axis(accuracy, plots.TITLES["icl"], [1 / ways])
     titles = {"previous_token": "Previous-token score", "induction": "Induction score"}
     for ax, (score, title) in zip(axes, titles.items()):
         for (layer, head), rows in history.groupby(["layer", "head"]):
@@ -76,8 +86,10 @@ def plot_scores(history: pd.DataFrame, metrics: pd.DataFrame, ways: int = 2) -> 
     return figure
 
 
-def plot_attention(samples: Samples, attention: np.ndarray, row: int, token: int) -> plots.Figure:
+def plot_attention(samples: Shown, attention: np.ndarray, row: int, token: int) -> plots.Figure:
     """Shows where one token of one sequence looks, for every head, under the actual items."""
+    if isinstance(samples, TokenSamples):
+        return tokens.plot_attention(samples, attention, row, token)
     layers, heads, length, _ = attention.shape[1:]
     height = 0.24 * layers * heads
     figure = plots.Figure((0.55 * length + 1.6, height + 1.2), layout="constrained")

@@ -15,6 +15,7 @@ from emergent_icl.tasks import hooks
 from emergent_icl.tasks.hooks import Hooks
 
 _SEQUENCES_PER_CALL = 64
+_MAX_ATTENTION = 2**22  # Pairs of tokens that one head weighs in a call.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -44,9 +45,8 @@ class Probe:
             f"The labels or tokens that the model is shown must be from 0 to {size - 1}.",
         )
         if not extra:
-            parts = [
-                self._compiled(weights, step, *chunk, choice) for chunk in _chunks((inputs, batch))
-            ]
+            chunks = _chunks((inputs, batch), at_most(_SEQUENCES_PER_CALL, self.network))
+            parts = [self._compiled(weights, step, *chunk, choice) for chunk in chunks]
             return dict(jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts))
         named = (
             *choice.names,
@@ -87,6 +87,11 @@ def _unchanged(x: jax.Array) -> jax.Array:
     return x
 
 
-def _chunks(rows: Any) -> Sequence[Any]:
-    starts = range(0, len(jax.tree.leaves(rows)[0]), _SEQUENCES_PER_CALL)
-    return [jax.tree.map(lambda a, s=s: a[s : s + _SEQUENCES_PER_CALL], rows) for s in starts]
+def at_most(count: int, network: Network) -> int:
+    """Lowers a number of long sequences, since attention grows with the square of their length."""
+    return max(1, min(count, _MAX_ATTENTION // network.example.labels.shape[1] ** 2))
+
+
+def _chunks(rows: Any, size: int = _SEQUENCES_PER_CALL) -> Sequence[Any]:
+    starts = range(0, len(jax.tree.leaves(rows)[0]), size)
+    return [jax.tree.map(lambda a, s=s: a[s : s + size], rows) for s in starts]

@@ -22,6 +22,7 @@ def table(columns: Mapping[str, np.ndarray], measures: dict[str, Score]) -> pd.D
 
 def plot(scores: pd.DataFrame, title: str) -> plots.Figure:
     """Averages over ranks in widening bins, with Wilson's 95% interval for each."""
+    require("accuracy" in scores, f"{title} has no accuracy to plot. Use score, for its measures.")
     scores = scores.dropna(subset=["rank", "accuracy"])
     require(len(scores), f"No query of {title} is of a training class, so none has a rank.")
     rank = scores["rank"].to_numpy(float)

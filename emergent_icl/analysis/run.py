@@ -11,9 +11,9 @@ import pandas as pd
 from ml_collections import ConfigDict
 
 from emergent_icl import files, tasks
-from emergent_icl.analysis import mechanism, prompts, ranks, samples
+from emergent_icl.analysis import mechanism, probes, prompts, ranks, samples, tokens
 from emergent_icl.analysis.probes import Choice, Probe
-from emergent_icl.analysis.samples import Samples
+from emergent_icl.analysis.samples import Samples, Shown
 from emergent_icl.analysis.testbed import Testbed
 from emergent_icl.errors import UserError, require, tell
 from emergent_icl.models.network import Weights
@@ -89,22 +89,25 @@ class Run:
         prompt = self.prompt(context_images, context_labels, query)
         return prompts.probabilities(self.logits(prompt), prompt.names)
 
+    def next_token(self, prompt: Any, *, hooks: Hooks | None = None) -> pd.Series:
+        """Returns each token's probability of following a text, or a list of token numbers."""
+        require("item_shape" not in self._facts, "This run labels items. Use predict.")
+        return tokens.next_token(self.logits(prompt, hooks=hooks), self._facts.get("names", ()))
+
     def prompt(
         self, context_images: Sequence[Any], context_labels: Sequence[Hashable], query: Any
     ) -> Samples:
         """Returns what `predict` shows the model."""
         facts, length = self._facts, self.config.data.context_length
-        require("item_shape" in facts, f"task={self.config.task} has no items to label.")
+        require("item_shape" in facts, f"task={self.config.task} has no items. Use next_token.")
         sizes = facts["item_shape"], facts["num_symbols"], length, facts["training_labels"]
         look = migrations.look(self.config, facts)
         return prompts.build(*sizes, look, context_images, context_labels, query)
 
-    def sample(
-        self, sequences: str = "icl", count: int = 4, path: Any = "", **data: Any
-    ) -> Samples:
+    def sample(self, sequences: str = "", count: int = 4, path: Any = "", **data: Any) -> Shown:
         """Returns the first sequences of `train` or of an evaluator. Arguments as in `evaluate`."""
         task = self._testbed.task(self._testbed.changes(path, data))
-        return samples.draw(task, self._weights.statistics, sequences, count)
+        return samples.draw(task, self._weights.statistics, sequences or self._usual("icl"), count)
 
     def evaluate(
         self,
@@ -144,7 +147,7 @@ class Run:
 
     def score(
         self,
-        what: str | Samples = "iwl",
+        what: str | Shown = "",
         *,
         sequences: int | None = None,
         hooks: Hooks | None = None,
@@ -153,7 +156,7 @@ class Run:
     ) -> pd.DataFrame:
         """Returns a row for each sequence of an evaluator, or of `Samples`."""
         if isinstance(what, str):
-            chosen = self._evaluation(what, sequences, path, data)
+            chosen = self._evaluation(what or self._usual("iwl"), sequences, path, data)
         else:
             task, batch = self._testbed.task(self._testbed.changes(path, data)), what.batch
             size = task.network.num_labels
@@ -176,7 +179,7 @@ class Run:
     ) -> dict[str, np.ndarray]:
         """Returns the activations that docs/analysis.md lists, or `names`, by sequence.
 
-        It takes either `Samples`, or the three arguments of `predict`.
+        It takes `Samples`, the three arguments of `predict`, or the one of `next_token`.
         """
         chosen = (names,) if isinstance(names, str) else tuple(names)
         return self._collect(sequences, Choice(chosen), hooks)
@@ -185,9 +188,7 @@ class Run:
         """Returns [sequence, layer, head, from token, to token]. Arguments as in `activations`."""
         return np.stack(list(self._by_layer(sequences, "attention", hooks).values()), axis=1)
 
-    def ablation(
-        self, heads: Iterable[Head], typical: Samples, hooks: Hooks | None = None
-    ) -> Hooks:
+    def ablation(self, heads: Iterable[Head], typical: Shown, hooks: Hooks | None = None) -> Hooks:
         """Returns hooks that replace heads' outputs, at each token, by their means on `typical`."""
         outputs = self._by_layer((typical,), "heads", hooks)
         names, count = list(outputs), next(iter(outputs.values())).shape[1]
@@ -209,15 +210,15 @@ class Run:
             if where.any()
         }
 
-    def head_scores(self, sequences: Samples | None = None) -> pd.DataFrame:
+    def head_scores(self, sequences: Shown | None = None) -> pd.DataFrame:
         """Returns each head's previous-token and induction score, by default on `icl`."""
         require(not self.config.model.joined_tokens, "These scores need labels as separate tokens.")
-        sequences = sequences or self.sample("icl", _TYPICAL)
-        return mechanism.head_scores(self.attention(sequences), sequences.classes)
+        shown = self._typical(sequences)
+        return mechanism.head_scores(self.attention(shown), shown)
 
-    def head_score_history(self, sequences: Samples | None = None) -> pd.DataFrame:
+    def head_score_history(self, sequences: Shown | None = None) -> pd.DataFrame:
         """Returns `head_scores` at every saved step."""
-        sequences = sequences or self.sample("icl", _TYPICAL)
+        sequences = self._typical(sequences)
         tables = [self.at(step).head_scores(sequences).assign(step=step) for step in self.steps]
         return pd.concat(tables, ignore_index=True)
 
@@ -226,9 +227,10 @@ class Run:
         shown = self._samples(sequences)
         return mechanism.plot_attention(shown, self.attention(shown), row, token)
 
-    def plot_head_scores(self, sequences: Samples | None = None) -> plots.Figure:
+    def plot_head_scores(self, sequences: Shown | None = None) -> plots.Figure:
         history = self.head_score_history(sequences)
-        return mechanism.plot_scores(history, self.metrics, self.config.data.ways)
+        ways = self.config.data.ways if "item_shape" in self._facts else None
+        return mechanism.plot_scores(history, self.metrics, ways)
 
     def plot_ranks(self, what: str | Samples = "iwl", **options: Any) -> plots.Figure:
         """Plots accuracy against the rank of the query's class. Arguments as in `score`."""
@@ -261,9 +263,21 @@ class Run:
             )
         return self._testbed.score(chosen, self._weights, self.step, hooks)
 
-    def _samples(self, arguments: tuple[Any, ...]) -> Samples:
+    def _usual(self, of_pairs: str) -> str:
+        """The evaluator that a call takes if it names none."""
+        return of_pairs if "item_shape" in self._facts else self.config.task
+
+    def _typical(self, given: Any) -> Shown:
+        if given is not None:
+            return self._samples((given,))
+        network = tasks.type_of(self.config).network(self.config, self._facts)
+        return self.sample(count=probes.at_most(_TYPICAL, network))
+
+    def _samples(self, arguments: tuple[Any, ...]) -> Shown:
         if len(arguments) == 3:
             return self.prompt(*arguments)
+        if len(arguments) == 1 and "item_shape" not in self._facts:
+            return tokens.prompt(self.config, self._facts, arguments[0])
         require(
             len(arguments) == 1 and isinstance(arguments[0], Samples),
             "Give the result of run.sample(...), or context_images, context_labels and query.",

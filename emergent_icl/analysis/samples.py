@@ -4,6 +4,7 @@ import dataclasses
 import io
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import jax
 import numpy as np
@@ -11,6 +12,7 @@ from matplotlib.axes import Axes
 from ml_collections import ConfigDict
 
 from emergent_icl import files, settings, tasks
+from emergent_icl.analysis.tokens import TokenSamples
 from emergent_icl.data.bank import require_memory
 from emergent_icl.data.dataset import Statistics
 from emergent_icl.data.sequences import Batch, per_class
@@ -95,6 +97,9 @@ class Samples:
         return self.plot()._repr_png_()
 
 
+Shown = Samples | TokenSamples
+
+
 def draw_item(ax: Axes, item: np.ndarray) -> None:
     if item.ndim == 0:
         ax.text(0.5, 0.5, f"#{item}", ha="center", va="center", fontsize=7, transform=ax.transAxes)
@@ -110,16 +115,18 @@ def draw_item(ax: Axes, item: np.ndarray) -> None:
     ax.spines[:].set(color="0.8", visible=True)
 
 
-def draw(task: Task, statistics: Statistics, name: str, count: int) -> Samples:
+def draw(task: Task, statistics: Statistics, name: str, count: int) -> Shown:
     """Returns the first sequences of `train` or of an evaluator."""
     shown = present(task, statistics, draws.first(task, name, count), count)
     evaluator = "" if name == "train" else name
     return dataclasses.replace(shown, title=f"{name} sequences", evaluator=evaluator)
 
 
-def present(task: Task, statistics: Statistics, batch: Batch, count: int) -> Samples:
-    require_memory((count, task.network.example.items.size), 4, f"Draw fewer than {count:,}.")
+def present(task: Task, statistics: Statistics, batch: Any, count: int) -> Shown:
     batch = jax.tree.map(lambda array: np.array(array[:count]), batch)
+    if task.network.example.items is None:
+        return TokenSamples(batch, task.facts().get("names", ()))
+    require_memory((count, task.network.example.items.size), 4, f"Draw fewer than {count:,}.")
     items = np.array(jax.jit(task.inputs)(task.store, statistics, batch).items)
     return Samples(items, batch.labels, batch.classes)
 
@@ -137,7 +144,7 @@ def save(config: ConfigDict, name: str, count: int, output: files.PathLike) -> N
     task = tasks.type_of(config).load(config, Shelf())
     if kind == "npz":
         arrays, buffer = draws.first(task, name, count)._asdict(), io.BytesIO()
-        np.savez(buffer, **{key: array for key, array in arrays.items() if key != "keys"})
+        np.savez(buffer, **{k: a for k, a in arrays.items() if k != "keys" and a is not None})
         files.write(path, buffer.getvalue())
     else:
         files.write(path, plots.render(draw(task, task.statistics(), name, count).plot(), kind))

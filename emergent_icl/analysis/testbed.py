@@ -20,7 +20,16 @@ from emergent_icl.training.evaluation import Evaluation, Scores
 from emergent_icl.training.workshop import Workshop
 
 # The data settings that can change without changing what the model's labels mean.
-TEST_SETTINGS = ("shots", "ways", "exemplars", "noise", "context_length", "grouped")
+TEST_SETTINGS = (
+    "shots",
+    "ways",
+    "exemplars",
+    "noise",
+    "context_length",
+    "grouped",
+    "length",
+    "pairs",
+)
 
 
 class Testbed:
@@ -96,12 +105,15 @@ class Testbed:
         values = settings.flatten(settings.changed(config, keys))
         keys = {key: values[key] for key in keys}
         settings.check_ranges(keys)
+        for key in ("context_length", "length"):
+            require(
+                values[f"data.{key}"] == data[key]
+                or config.model.positions not in ("learned", "relative"),
+                f"The model's {config.model.positions} positions fit only {key}={data[key]}.",
+            )
+        if "pairs" in changes or "length" in changes:
+            tasks.check(settings.changed(config, {**keys, "data.path": self._path}))
         length, ways = values["data.context_length"], values["data.ways"]
-        require(
-            length == data.context_length or config.model.positions not in ("learned", "relative"),
-            f"The model's {config.model.positions} positions fit only "
-            f"context_length={data.context_length}.",
-        )
         if keys and "shots" not in changes and 0 < length // ways < data.shots:
             keys["data.shots"] = length // ways
             tell(f"Using shots={length // ways}, the most that fit in the context.")

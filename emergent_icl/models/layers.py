@@ -34,6 +34,7 @@ class Mode:
       fixed_norms: The encoder runs as in evaluation even in a training pass.
       wanted: The activations asked for by name. Costly ones exist only if they are.
       modules: While initialising, is filled with the module of each parameter's path.
+      trained_tokens: How long a training sequence is, if this pass's may be another length.
     """
 
     training: bool = False
@@ -44,6 +45,7 @@ class Mode:
     fixed_norms: bool = False
     wanted: Collection[str] = ()
     modules: dict[str, str] | None = None
+    trained_tokens: int | None = None
 
     def tap(self, name: str, x: jax.Array) -> jax.Array:
         return self.hook(name, x) if self.hook else x
@@ -80,12 +82,14 @@ class Linear(hk.Module):
     width: int
     init: hk.initializers.Initializer | None = None
     name: str | None = None
+    bias: bool = True
 
     def __call__(self, x: jax.Array) -> jax.Array:
         init = self.init or hk.initializers.VarianceScaling(1.0, "fan_in")
         weight = hk.get_parameter("weight", (x.shape[-1], self.width), init=init)
-        bias = hk.get_parameter("bias", (self.width,), init=jnp.zeros)
-        rows = x.reshape(-1, x.shape[-1]) @ weight.astype(x.dtype) + bias.astype(x.dtype)
+        rows = x.reshape(-1, x.shape[-1]) @ weight.astype(x.dtype)
+        if self.bias:
+            rows += hk.get_parameter("bias", (self.width,), init=jnp.zeros).astype(x.dtype)
         return rows.reshape(*x.shape[:-1], self.width)
 
 

@@ -20,7 +20,8 @@ from emergent_icl.errors import choose, require
 from emergent_icl.models.layers import MODULES, LayerNorm, Linear, Mode, wide
 from emergent_icl.models.recurrent import recurrent
 from emergent_icl.models.resnet import resnet
-from emergent_icl.models.transformer import transformer
+from emergent_icl.models.state_space import state_space
+from emergent_icl.models.transformer import dense, initializer, transformer
 from emergent_icl.settings import declare
 from emergent_icl.settings.declarations import NEEDS_PLUGIN
 
@@ -44,6 +45,7 @@ CORES: dict[str, Callable[[ConfigDict, Mode, jax.Array, int], jax.Array]] = {
     "lstm": functools.partial(recurrent, hk.LSTM),
     "gru": functools.partial(recurrent, hk.GRU),
     "rnn": functools.partial(recurrent, hk.VanillaRNN),
+    "state_space": state_space,
 }
 
 declare(
@@ -168,9 +170,12 @@ class Network:
             encoded = self._encode(statistics, items, _in_encoder(mode, grid)).reshape(*grid, -1)
         if encoded is not None:
             encoded = mode.tap("items", encoded)
+        else:
+            mode = dataclasses.replace(mode, trained_tokens=self.example.labels.shape[1])
 
         inits = hk.initializers
         init = inits.RandomNormal() if model.tied_head else inits.TruncatedNormal(0.02)
+        init = initializer(model, init)
         with mode.module("labels"), hk.name_scope("labels"):
             table = hk.get_parameter("embedding", (self.num_labels, model.width), init=init)
         tokens = self.arrange(encoded, self._narrow(jnp.asarray(table)[inputs.labels]))
@@ -206,11 +211,12 @@ class Network:
 
     def _head(self, states: jax.Array, table: jax.Array) -> jax.Array:
         if not self.config.model.tied_head:
-            return wide(Linear(self.num_labels, name="head")(states))
-        with hk.name_scope("head"):
-            bias = hk.get_parameter("bias", (self.num_labels,), init=jnp.zeros)
+            return wide(dense(self.config.model, self.num_labels, "head")(states))
         rows = states.reshape(-1, states.shape[-1]) / math.sqrt(states.shape[-1])
-        logits = wide(rows @ table.astype(states.dtype).T) + bias
+        logits = wide(rows @ table.astype(states.dtype).T)
+        if self.config.model.biases:
+            with hk.name_scope("head"):
+                logits += hk.get_parameter("bias", (self.num_labels,), init=jnp.zeros)
         return logits.reshape(*states.shape[:-1], -1)
 
     def _narrow(self, x: jax.Array) -> jax.Array:

@@ -16,11 +16,7 @@ def recurrent(
     rows: int,
 ) -> jax.Array:
     """Maps tokens [B, S, D] to the states of the last `rows` of them, always in float32."""
-    require(
-        not config.attention_only and config.positions in ("sinusoidal", "none"),
-        f"model.core={config.core} has no attention and no positions. Leave "
-        "model.attention_only and model.positions unset.",
-    )
+    require_no_attention(config)
     x = wide(x)
     for index in range(config.layers):
         core = cell(config.width, name=f"recurrent{index}")
@@ -29,3 +25,11 @@ def recurrent(
             x, _ = hk.dynamic_unroll(core, x, start, time_major=False)
         x = mode.tap(f"layer{index}/output", mode.dropout(x, config.dropout, index))
     return x[:, -rows:]
+
+
+def require_no_attention(config: ConfigDict) -> None:
+    require(
+        not config.attention_only and config.positions in ("sinusoidal", "none"),
+        f"model.core={config.core} has no attention and no positions. Set "
+        "model.attention_only=false and model.positions=none.",
+    )

@@ -4,6 +4,7 @@ Shapes: B sequences, S tokens, R rows still needed, D width, H heads, K width of
 """
 
 import dataclasses
+from typing import Any
 
 import haiku as hk
 import jax
@@ -20,8 +21,9 @@ declare("model.attention_only", False, "Layers have no MLP", may_change="never")
 declare(
     "model.positions",
     "sinusoidal",
-    "Recurrent cores have none",
-    choices=("sinusoidal", "learned", "rotary", "none"),
+    "With `relative`, each layer learns a vector for each distance, which it adds to the key. "
+    "Recurrent and state-space cores have none",
+    choices=("sinusoidal", "learned", "rotary", "relative", "none"),
     may_change="never",
 )
 declare(
@@ -31,6 +33,28 @@ declare(
     minimum=1,
     may_change="never",
 )
+declare("model.biases", True, "In the transformer's linear maps and the head", may_change="never")
+declare(
+    "model.initial_std",
+    0.0,
+    "Of the label table, the transformer's matrices and the head, as in GPT-2: matrices that write "
+    "to the residual stream get it over `sqrt(2 * layers)`. 0 scales each by its fan-in",
+    minimum=0,
+    maximum=100,
+    may_change="never",
+)
+
+
+def initializer(config: ConfigDict, usual: Any = None, factor: float = 1.0) -> Any:
+    return (
+        hk.initializers.RandomNormal(factor * config.initial_std) if config.initial_std else usual
+    )
+
+
+def dense(config: ConfigDict, width: int, name: str, writes: bool = False) -> Linear:
+    """A linear map under the model's settings. One that `writes` adds to the residual stream."""
+    init = initializer(config, factor=(2 * config.layers) ** -0.5 if writes else 1.0)
+    return Linear(width, init, name, config.biases)
 
 
 def sinusoids(length: int, width: int, timescale: float = 30.0) -> np.ndarray:
@@ -51,6 +75,18 @@ def rotate(x: jax.Array, length: int, timescale: float = 30.0) -> jax.Array:
     return jnp.concatenate([first * cos - second * sin, first * sin + second * cos], axis=-1)
 
 
+def relative_scores(query: jax.Array, table: jax.Array) -> jax.Array:
+    """Returns query[i] . table[i - j], as [B, H, R, S], for the last R of S tokens.
+
+    The table is [S, H, K]. Entries with j > i are meaningless, and are left for the mask.
+    """
+    by_distance = jnp.einsum("bhrk,shk->bhrs", query, table[::-1])
+    # Reading rows of S + 1 as rows of S moves each by one more place, without a gather.
+    *leading, rows, _ = by_distance.shape
+    flat = jnp.pad(by_distance, ((0, 0), (0, 0), (0, 0), (1, 0))).reshape(*leading, -1)
+    return flat[..., rows:].reshape(by_distance.shape)
+
+
 @dataclasses.dataclass
 class Layer(hk.Module):
     config: ConfigDict
@@ -65,9 +101,9 @@ class Layer(hk.Module):
         x = x[:, -rows:] + mode.dropout(attended, config.dropout, 2 * self.index)
         if not config.attention_only:
             with mode.module("mlp"):
-                hidden = Linear(4 * config.width, name="mlp_in")(LayerNorm(name="mlp_norm")(x))
+                hidden = dense(config, 4 * config.width, "mlp_in")(LayerNorm(name="mlp_norm")(x))
                 hidden = self._tap("mlp", jax.nn.gelu(hidden, approximate=True))
-                output = Linear(config.width, name="mlp_out")(hidden)
+                output = dense(config, config.width, "mlp_out", writes=True)(hidden)
             x += mode.dropout(output, config.dropout, 2 * self.index + 1)
         return self._tap("output", x)
 
@@ -81,18 +117,23 @@ class Layer(hk.Module):
             tokens = normed
             if f"layer{self.index}/{name}_input" in self.mode.wanted:
                 tokens = norm(self._tap(f"{name}_input", x))
-            flat = Linear(width, name=name)(tokens[:, -count:])
+            flat = dense(self.config, width, name)(tokens[:, -count:])
             return self._tap(name, flat.reshape(batch, -1, heads, width // heads).swapaxes(1, 2))
 
         query = project("query", rows)  # [B, H, R, K]
         key, value = project("key", length), project("value", length)  # [B, H, S, K]
         if self.config.positions == "rotary":
             query, key = (rotate(part, length, self.config.timescale) for part in (query, key))
-        scores = wide(jnp.einsum("bhrk,bhsk->bhrs", query, key)) * (width // heads) ** -0.5
+        scores = wide(jnp.einsum("bhrk,bhsk->bhrs", query, key))
+        if self.config.positions == "relative":
+            table = _position_table(self.config, self.mode, x, "distances")
+            scores += relative_scores(query, table.reshape(length, heads, -1))
+        scores *= (width // heads) ** -0.5
         causal = np.tri(length, dtype=bool)[-rows:]
         weights = self._tap("attention", jax.nn.softmax(jnp.where(causal, scores, -1e30)))
         mixed = self._tap("heads", jnp.einsum("bhrs,bhsk->bhrk", weights.astype(x.dtype), value))
-        return Linear(width, name="output")(mixed.swapaxes(1, 2).reshape(batch, rows, width))
+        output = dense(self.config, width, "output", writes=True)
+        return output(mixed.swapaxes(1, 2).reshape(batch, rows, width))
 
     def _tap(self, name: str, x: jax.Array) -> jax.Array:
         return self.mode.tap(f"layer{self.index}/{name}", x)
@@ -113,10 +154,20 @@ def transformer(config: ConfigDict, mode: Mode, x: jax.Array, rows: int) -> jax.
         require(width % 2 == 0, f"Sinusoidal positions need an even width, not {width}.")
         x += sinusoids(length, width, config.timescale).astype(x.dtype)
     elif config.positions == "learned":
-        # At the scale of the sinusoids that they replace.
-        init = hk.initializers.RandomNormal(0.5**0.5)
-        x += hk.Embed(length, width, w_init=init, name="positions").embeddings.astype(x.dtype)
+        x += _position_table(config, mode, x, "positions")
     for index in range(config.layers):
         last = index == config.layers - 1
         x = Layer(config, mode, index, name=f"layer{index}")(x, rows if last else length)
     return x
+
+
+def _position_table(config: ConfigDict, mode: Mode, x: jax.Array, name: str) -> jax.Array:
+    """Returns [S, D]: a learned vector for each place, or each distance, in `x`."""
+    length, trained = x.shape[1], mode.trained_tokens or x.shape[1]
+    require(
+        length <= trained,
+        f"The model's {config.positions} positions fit {trained:,} tokens at most, not {length:,}.",
+    )
+    init = initializer(config, hk.initializers.RandomNormal(0.5**0.5))  # As large as sinusoids.
+    table = hk.Embed(trained, config.width, w_init=init, name=name).embeddings
+    return table[:length].astype(x.dtype)

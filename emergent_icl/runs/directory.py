@@ -75,7 +75,9 @@ class RunDir:
 
     def metrics(self) -> list[Row]:
         rows, whole = self.readable_metrics()
-        require(whole, f"{self.path}/metrics.jsonl is damaged. The run's train command rebuilds it.")
+        require(
+            whole, f"{self.path}/metrics.jsonl is damaged. The run's train command rebuilds it."
+        )
         return rows
 
     def readable_metrics(self) -> tuple[list[Row], bool]:
@@ -131,9 +133,12 @@ def require_same_data(
     record: Record, fingerprint: str, config: ConfigDict, holder: files.Path
 ) -> None:
     saved = record["data"]["fingerprint"]
+    source = (
+        f"data.source={config.data.source}" if config.task == "pairs" else f"task={config.task}"
+    )
     require(
         saved == fingerprint,
-        f"The data of data.source={config.data.source}, data.path={config.data.path!r} is not "
+        f"The data of {source}, data.path={config.data.path!r} is not "
         f"what {holder} was trained on: its fingerprint is {fingerprint[:12]}, not {saved[:12]}. "
         "Point to the original data, or train in another --workdir.",
     )

@@ -5,10 +5,15 @@ from ml_collections import ConfigDict
 from emergent_icl import settings
 from emergent_icl.errors import choose, require
 from emergent_icl.settings.declarations import NEEDS_PLUGIN
-from emergent_icl.tasks import pairs
+from emergent_icl.tasks import markov, pairs, recall, text
 from emergent_icl.tasks.task import TaskType
 
-TASKS: dict[str, TaskType] = {"pairs": pairs.PAIRS}
+TASKS: dict[str, TaskType] = {
+    "pairs": pairs.PAIRS,
+    "markov": markov.MARKOV,
+    "recall": recall.RECALL,
+    "text": text.TEXT,
+}
 
 settings.declare("task", "pairs", "What the model learns", choices=TASKS, may_change="never")
 

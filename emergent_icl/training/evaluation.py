@@ -88,10 +88,10 @@ class Evaluation:
             share = devices.split(devices.host_rows(rows))
             return devices.gather(scorer.measure(weights, constants, share))
 
-        scores = {}
+        scores, most_hooked = {}, 8 * limit if items is None else MAX_HOOKED_SEQUENCES
         for exam, inputs in zip(self.exams, shown):
             count = len(exam.batch.keys)
-            most, ways = (MAX_HOOKED_SEQUENCES, 1) if extra else (limit, devices.count)
+            most, ways = (most_hooked, 1) if extra else (limit, devices.count)
             size = math.ceil(count / (math.ceil(count / (most * ways)) * ways)) * ways
             measured, own = _in_chunks(measure, (exam.batch, exam.answers, inputs), size)
             reported = {**self.task.scores(exam, measured), **exam.constants}
@@ -102,7 +102,8 @@ class Evaluation:
 
     @functools.cached_property
     def _distinct(self) -> tuple[Any, np.ndarray] | None:
-        if not self.exams or self.exams[0].inputs is not None:
+        has_items = self.task.network.example.items is not None
+        if not self.exams or self.exams[0].inputs is not None or not has_items:
             return None
         batches = (exam.batch for exam in self.exams)
         return self.task.distinct_items(jax.tree.map(lambda *a: np.concatenate(a), *batches))

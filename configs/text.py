@@ -1,0 +1,42 @@
+"""A small language model of WikiText-2's words, or of any text in `data.path`.
+
+    export EMERGENT_ICL_WIKITEXT=data/wikitext  # A folder with the validation and test .txt files.
+    emergent-icl train --config=text --workdir=runs/text
+    emergent-icl sweep --config=text --sweep=shuffling --workdir=runs/shuffling
+
+docs/tokens.md has the results.
+"""
+
+import os
+
+from ml_collections import ConfigDict
+
+from emergent_icl import settings
+
+
+def get_config() -> ConfigDict:
+    config = settings.defaults()
+    config.recipe = config.task = "text"
+    config.steps = 1_500
+    config.batch_size = 8
+    config.evaluators = ("text", "repeats")
+    config.eval_sequences = 500
+    config.eval_every = 500
+    config.checkpoint_every = 500
+
+    config.data.path = os.environ.get("EMERGENT_ICL_WIKITEXT", "")
+    config.data.vocabulary = 2_048
+    config.data.common_classes = 1_000
+    config.data.length = 128
+
+    config.model.layers = 2
+    config.model.heads = 2
+    config.model.positions = "rotary"
+    config.model.timescale = 10_000.0
+    config.model.tied_head = True
+
+    config.optimizer.learning_rate = 5e-3
+    config.optimizer.warmup_steps = 200
+    config.optimizer.clip_norm = 1.0
+    config.optimizer.weight_decay = 0.1
+    return config

@@ -1,0 +1,175 @@
+"""A text as tokens: its split into training and holdout, its skew and its burstiness."""
+
+import dataclasses
+import functools
+import hashlib
+import io
+import re
+import unicodedata
+from collections.abc import Callable, Iterable, Iterator
+
+import numpy as np
+from ml_collections import ConfigDict
+
+from emergent_icl import files
+from emergent_icl.errors import UserError, require
+from emergent_icl.settings import declare
+
+WINDOW = 128  # How far back `burstiness` looks.
+_SLOPE_RANKS = 1_000
+
+
+def words(text: str) -> Iterator[str]:
+    """Whatever stands between spaces, in lower case. It suits text that is already tokenised."""
+    return (match[0] for match in re.finditer(r"\S+", text.casefold()))
+
+
+def bare_words(text: str) -> Iterator[str]:
+    """Runs of letters, in lower case, without punctuation or digits.
+
+    >>> list(bare_words("The CAT’S hat, 2 'mats'."))
+    ['the', "cat's", 'hat', 'mats']
+    """
+    text = text.replace("’", "'")
+    breaks = {ord(c): " " for c in set(text) if c != "'" and unicodedata.category(c)[0] not in "LM"}
+    return filter(None, (word.strip("'") for word in words(text.translate(breaks))))
+
+
+UNITS: dict[str, Callable[[str], Iterable[str]]] = {
+    "words": words,
+    "bare_words": bare_words,
+    "characters": iter,
+}
+
+declare(
+    "data.unit",
+    "words",
+    "The tokens of `text`. `words` stand between spaces and `bare_words` are runs of letters, both "
+    "in lower case",
+    choices=UNITS,
+    may_change="never",
+)
+declare(
+    "data.holdout_share",
+    0.1,
+    "How much of the end of `text` is held out",
+    minimum=0.0001,
+    maximum=0.9,
+    may_change="never",
+)
+
+
+def read(path: files.Path) -> str:
+    """Reads a UTF-8 file, whatever its line ends."""
+    try:
+        text = io.TextIOWrapper(io.BytesIO(path.read_bytes()), "utf-8-sig").read()
+    except UnicodeDecodeError:
+        text = "\0"
+    if "\0" in text:
+        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    return text
+
+
+def split(text: str, unit: str) -> Iterable[str]:
+    return UNITS[unit](unicodedata.normalize("NFC", text))
+
+
+@dataclasses.dataclass(frozen=True)
+class Corpus:
+    """Tokens are numbered from 0 by their frequency in the training part alone.
+
+    Attributes:
+      names: Each token's text. Those that the training part lacks come last.
+      tokens: The whole text.
+      end: Where its training part ends.
+      passage: How many tokens in a row make a copy, and not a common phrase.
+    """
+
+    names: list[str]
+    tokens: np.ndarray
+    end: int
+    passage: int
+
+    @classmethod
+    def load(cls, data: ConfigDict) -> "Corpus":
+        numbers: dict[str, int] = {}
+        text = "\n".join(read(path).strip() for path in _files(data.path))
+        units = split(text, data.unit)
+        tokens = np.fromiter((numbers.setdefault(u, len(numbers)) for u in units), np.int32)
+        require(numbers, f"data.path={data.path} holds no {data.unit}.")
+        end = len(tokens) - round(data.holdout_share * len(tokens))
+        order = np.argsort(-np.bincount(tokens[:end], minlength=len(numbers)), kind="stable")
+        names, ranked = list(numbers), np.argsort(order).astype(np.int32)[tokens]
+        return cls([names[i] for i in order], ranked, end, 256 if data.unit == "characters" else 32)
+
+    @property
+    def training(self) -> np.ndarray:
+        return self.tokens[: self.end]
+
+    @functools.cached_property
+    def holdout(self) -> np.ndarray:
+        """The rest of the text, without the passages that the training part has too."""
+        rest = self.tokens[self.end :]
+        return rest[~self.trained_in(self, rest)]
+
+    @functools.cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(
+            repr((self.names, self.end)).encode() + self.tokens.tobytes()
+        ).digest()
+
+    def trained_in(self, other: "Corpus", tokens: np.ndarray) -> np.ndarray:
+        """Says which of some tokens of this text lie in a passage of `other`'s training part."""
+        ours, theirs = self._passages(tokens), other._passages(other.training)
+        if not len(ours) or not len(theirs):
+            return np.zeros(len(tokens), bool)
+        theirs.sort()
+        copied = theirs[np.searchsorted(theirs[:-1], ours)] == ours
+        return np.convolve(copied, np.ones(self.passage, bool))
+
+    def _passages(self, tokens: np.ndarray) -> np.ndarray:
+        """Hashes every run of `passage` tokens, by joining runs of half the length."""
+        digests = b"".join(hashlib.sha256(name.encode()).digest()[:8] for name in self.names)
+        hashes, span = np.frombuffer(digests, np.uint64)[tokens], 1
+        while span < self.passage:
+            hashes = hashes[:-span] * np.uint64(0x9E3779B97F4A7C15) + hashes[span:]
+            hashes ^= hashes >> np.uint64(32)
+            span *= 2
+        return hashes
+
+
+def shuffled(rng: np.random.Generator, tokens: np.ndarray, run: int) -> np.ndarray:
+    """Cuts a text into runs of tokens, and shuffles those. Every frequency stays."""
+    whole = len(tokens) // run * run
+    runs = tokens[:whole].reshape(-1, run)
+    return np.concatenate([runs[rng.permutation(len(runs))].ravel(), tokens[whole:]])
+
+
+def zipf_slope(tokens: np.ndarray) -> float | None:
+    """Fits log frequency to log rank, over the 1,000 commonest tokens."""
+    counts = np.sort(np.unique(tokens, return_counts=True)[1])[::-1][:_SLOPE_RANKS]
+    if len(counts) < 2:
+        return None
+    return float(np.polyfit(np.log(np.arange(1, len(counts) + 1)), np.log(counts), 1)[0])
+
+
+def burstiness(tokens: np.ndarray, common: int) -> float | None:
+    """How often a token beyond the `common` commonest occurs among the WINDOW before it."""
+    ranks = np.argsort(np.argsort(-np.bincount(tokens), kind="stable"))
+    places = np.flatnonzero((ranks >= common)[tokens])
+    if not len(places):
+        return None
+    places = places[np.argsort(tokens[places], kind="stable")]
+    recurs = (np.diff(tokens[places]) == 0) & (np.diff(places) <= WINDOW)
+    return float(recurs.sum() / len(places))
+
+
+def _files(given: str) -> list[files.Path]:
+    path = files.as_path(given)
+    require(path.exists(), f"data.path={given} does not exist.")
+    if not path.is_dir():
+        return [path]
+    visible = [child for child in files.children(path) if not child.name.startswith(".")]
+    found = [child for child in visible if child.suffix.lower() == ".txt" and not child.is_dir()]
+    require(found, f"data.path={given} holds no .txt file. Give a text file, or a folder of them.")
+    return found

@@ -1,0 +1,143 @@
+"""Multi-query associative recall (Arora et al. 2023), with the data properties of Chan et al.
+
+Token 0 is filler, the rest of the vocabulary's lower half are keys, and its upper half are values.
+A key's number is its rank. Shapes: N sequences, S tokens in each, P pairs.
+"""
+
+import functools
+
+import jax.numpy as jnp
+import numpy as np
+from ml_collections import ConfigDict
+
+from emergent_icl.data.classes import Pool, zipf
+from emergent_icl.data.sequences import per_class
+from emergent_icl.errors import LeftOutError, require
+from emergent_icl.settings import declare
+from emergent_icl.tasks import streams
+from emergent_icl.tasks.streams import Batch, Sequences
+from emergent_icl.tasks.task import Targets
+
+_PLACE_EXPONENT = 0.99
+
+declare("data.pairs", 4, "Key-value pairs in `recall`, and queries after them", minimum=1)
+declare(
+    "data.fixed_share",
+    0.0,
+    "Share of the keys of `recall` that keep one value throughout training. The others take a new "
+    "one in each sequence",
+    minimum=0,
+    maximum=1,
+)
+
+
+def training(rng: np.random.Generator, task: "Recall", count: int) -> Sequences:
+    """A bursty sequence asks for its own keys. Any other draws its queries independently."""
+    shown, others = (_keys(rng, task, count, task.data.zipf_exponent) for _ in range(2))
+    bursty = rng.random((count, 1)) < task.data.p_bursty
+    keys = np.hstack([shown, np.where(bursty, rng.permuted(shown, axis=1), others)])
+    values = np.where(task.is_fixed[keys], task.own_value[keys], _values(rng, task, keys))
+    return _lay_out(rng, task, keys, values)
+
+
+def icl(rng: np.random.Generator, task: "Recall", count: int) -> Sequences:
+    """Every key, fixed or not, takes a new value, so that only the context can answer."""
+    shown = _keys(rng, task, count, 0)
+    keys = np.hstack([shown, rng.permuted(shown, axis=1)])
+    return _lay_out(rng, task, keys, _values(rng, task, keys))
+
+
+def iwl(rng: np.random.Generator, task: "Recall", count: int, top: int | None = None) -> Sequences:
+    """Asks for fixed keys that the context does not show, so that only the weights can answer."""
+    fixed, needed = np.flatnonzero(task.is_fixed[1:][:top]) + 1, 2 * task.data.pairs
+    if len(fixed) < needed:
+        raise LeftOutError(f"it needs {needed} fixed keys, and has {len(fixed)} to choose from")
+    keys = Pool("fixed", fixed).distinct(rng, count, needed)
+    return _lay_out(rng, task, keys, task.own_value[keys])
+
+
+def _keys(rng: np.random.Generator, task: "Recall", count: int, exponent: float) -> np.ndarray:
+    """Draws [N, P] keys that differ, in an order that says nothing of their ranks."""
+    keys = np.arange(1, task.size // 2)
+    pool = Pool("zipf", keys, zipf(len(keys), exponent).cumsum() if exponent else None)
+    return rng.permuted(pool.distinct(rng, count, task.data.pairs), axis=1)
+
+
+def _values(rng: np.random.Generator, task: "Recall", keys: np.ndarray) -> np.ndarray:
+    """Deals new values to keys [N, 2P], and the same one to a key that recurs."""
+    pool = Pool("value", np.arange(task.size // 2, task.size))
+    return per_class(pool.distinct(rng, *keys.shape), keys)
+
+
+def _lay_out(
+    rng: np.random.Generator, task: "Recall", keys: np.ndarray, values: np.ndarray
+) -> Sequences:
+    """The first P of [N, 2P] open the sequence. The others are queries, among the filler.
+
+    A query's value is its target and is never shown, so that no answer follows by elimination.
+    """
+    count, pairs, length = len(keys), task.data.pairs, task.data.length
+    weights = zipf(length // 2 - pairs, _PLACE_EXPONENT)
+    slots = np.argsort(rng.exponential(size=(count, len(weights))) / weights)[:, :pairs]
+    places = 2 * np.hstack([np.broadcast_to(np.arange(pairs), slots.shape), pairs + slots])
+    tokens, targets = np.zeros((2, count, length), np.int32)
+    np.put_along_axis(tokens, places, keys, 1)
+    np.put_along_axis(targets, places, values, 1)
+    tokens[:, 1 : 2 * pairs : 2] = values[:, :pairs]
+    return Sequences(tokens, targets, (targets > 0) & (np.arange(length) >= 2 * pairs))
+
+
+class Recall(streams.Stream):
+    def prepare(self) -> int:
+        size, rng = self.data.vocabulary, np.random.default_rng(self.data.split_seed)
+        keys = size // 2 - 1
+        self.own_value = rng.permutation(np.arange(size // 2, size))
+        is_fixed = rng.permutation(keys) < round(self.data.fixed_share * keys)
+        self.is_fixed = np.append(False, is_fixed)
+        return size
+
+    def describe(self) -> str:
+        return (
+            f"recall: {self.data.pairs:,} pairs in {self.data.length:,} tokens, from "
+            f"{len(self.is_fixed) - 1:,} keys of which {self.is_fixed.sum():,} are fixed"
+        )
+
+    def chance(self, name: str) -> float | None:
+        """Of guessing among the context's values, or else among those of the keys asked."""
+        asked = {"icl": self.data.pairs, "iwl": self.is_fixed.sum()}
+        asked["iwl_top10"] = self.is_fixed[:11].sum()
+        return float(1 / asked[name]) if name in asked else None
+
+    def targets(self, batch: Batch, training: bool) -> Targets:
+        share = self.config.context_loss if training else 0.0
+        return Targets(
+            batch.targets, jnp.where(batch.scored, 1 - share, share * (batch.targets > 0))
+        )
+
+
+def check(config: ConfigDict) -> None:
+    data = config.data
+    for key in ("length", "vocabulary"):
+        require(
+            data[key] >= 4 * data.pairs,
+            f"data.pairs={data.pairs} needs data.{key} of {4 * data.pairs} or more, not "
+            f"{data[key]}.",
+        )
+    left = zipf(data.vocabulary // 2 - 1, data.zipf_exponent)[data.pairs - 1 :].sum()
+    require(
+        left > 1e-3,
+        f"data.zipf_exponent={data.zipf_exponent} is too steep to give data.pairs={data.pairs} "
+        "different keys. Lower one of them.",
+    )
+
+
+RECALL = streams.task_type(
+    training,
+    {"icl": icl, "iwl": iwl, "iwl_top10": functools.partial(iwl, top=10)},
+    reads=(
+        *("data.pairs", "data.fixed_share", "data.p_bursty", "data.zipf_exponent"),
+        *("data.split_seed", "context_loss"),
+    ),
+    check=check,
+    task=Recall,
+)

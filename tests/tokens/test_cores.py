@@ -1,0 +1,86 @@
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+from emergent_icl.models import state_space, transformer
+from emergent_icl.models.layers import Mode
+from emergent_icl.models.network import Inputs
+from tests import helpers
+from tests.tokens import common
+
+STATE_SPACE = {
+    "model.core": "state_space",
+    "model.attention_only": False,
+    "model.positions": "none",
+    "model.heads": 2,
+}
+
+
+def recurrence(log_decay, write, read, x):
+    def step(state, token):
+        log_decay, write, read, x = token
+        state = jnp.exp(log_decay)[:, None] * state + write[:, None, None] * x
+        return state, jnp.einsum("n,nhp->hp", read, state)
+
+    start = jnp.zeros((write.shape[-1], *x.shape[1:]))
+    return jax.lax.scan(step, start, (log_decay, write, read, x))[1]
+
+
+@pytest.mark.parametrize("length", [17, 70])
+def test_the_scan_and_its_gradient_equal_the_plain_recurrence(length):
+    rng, shapes = common.rng(), [(3,), (4,), (4,), (3, 5)]
+    log_decay, *others = (rng.normal(size=(2, length, *shape)).astype("f4") for shape in shapes)
+    arguments = (-np.abs(log_decay) * np.float32([0.01, 0.3, 10]), *others)
+
+    def results(scan):
+        y, backward = jax.vjp(scan, *arguments)
+        return y, *backward(jnp.cos(y))
+
+    found, plain = (
+        jax.jit(results, static_argnums=0)(f) for f in (state_space.scan, jax.vmap(recurrence))
+    )
+    for ours, theirs in zip(found, plain):
+        np.testing.assert_allclose(ours, theirs, atol=2e-4 * np.abs(theirs).max())
+
+
+@pytest.mark.parametrize("core", [STATE_SPACE, {}], ids=["state space", "relative positions"])
+def test_a_core_is_causal_and_remembers(core):
+    changes = {"model.width": 8, "model.initial_std": 0.0, **core}
+    task = common.task("markov", changes, length=70, vocabulary=5)
+    weights = jax.jit(task.network.init)(jax.random.key(0), task.statistics())
+    tokens = np.tile(common.rng().integers(5, size=70), (2, 1))
+    tokens[1, 30] = (tokens[0, 30] + 1) % 5
+
+    def logits(tokens, every=True):
+        return np.asarray(
+            jax.jit(lambda t: task.network(weights, Inputs(t), Mode(), every)[0])(tokens)
+        )
+
+    whole = logits(tokens)
+    np.testing.assert_allclose(whole[0, :30], whole[1, :30], atol=1e-6)
+    assert np.abs(whole[0, 30:60] - whole[1, 30:60]).max(1).min() > 1e-5
+    np.testing.assert_allclose(logits(tokens[:, :40], every=False)[:, 0], whole[:, 39], atol=1e-4)
+
+
+@pytest.mark.parametrize("rows", [1, 3, 6])
+def test_a_relative_score_takes_the_vector_of_its_distance(rows):
+    query, table = common.rng().normal(size=(1, 2, rows, 4)), common.rng().normal(size=(6, 2, 4))
+    scores = np.asarray(transformer.relative_scores(query, table))
+    for row, i in enumerate(range(6 - rows, 6)):
+        for j in range(i + 1):
+            expected = (query[0, :, row] * table[i - j]).sum(1)
+            np.testing.assert_allclose(scores[0, :, row, j], expected, atol=1e-5)
+
+
+def test_the_initial_scale_halves_for_what_two_layers_write():
+    task = common.task("markov", {"model.width": 64})
+    params = jax.jit(task.network.init)(jax.random.key(0), task.statistics()).params
+    names = ("layer1/query", "layer1/distances", "layer1/output")
+    stds = [np.std(*params[name].values()) for name in names]
+    np.testing.assert_allclose(stds, [0.02, 0.02, 0.01], rtol=0.05)
+
+
+def test_the_state_space_core_serves_the_papers_task():
+    network = helpers.setup(helpers.tiny(STATE_SPACE)).task.network
+    assert set(network.modules.values()) == {"encoder", "labels", "recurrent", "head"}
