@@ -6,6 +6,10 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 # The models here are tiny, so compiling them well would take far longer than running them.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 
+import emergent_icl
+from emergent_icl import settings
+from emergent_icl.data import kinds, sources
+from emergent_icl.models import network
 from tests import helpers
 
 
@@ -18,6 +22,20 @@ def _private_cache(tmp_path_factory):
     from emergent_icl import cache
 
     cache.cache_compilation()
+
+
+@pytest.fixture(autouse=True)
+def _own_mappings():
+    """Takes back whatever a test, or a file that it ran, has declared or added."""
+    mappings = [
+        *(settings.SETTINGS, kinds.KINDS, sources.SOURCES, network.CORES, network.ENCODERS),
+        *(emergent_icl.HOOKS, emergent_icl.LOSSES, emergent_icl.METRICS, emergent_icl.CALLBACKS),
+    ]
+    before = [dict(mapping) for mapping in mappings]
+    yield
+    for mapping, entries in zip(mappings, before):
+        mapping.clear()
+        mapping.update(entries)
 
 
 def _outside_data(variable, what):

@@ -85,6 +85,10 @@ def call(*arguments):
     return cli.run([str(argument) for argument in arguments])
 
 
+def parse(*arguments):
+    return cli.flags.parse(cli.commands.COMMANDS, [str(argument) for argument in arguments])
+
+
 def free_port():
     with socket.create_server(("127.0.0.1", 0)) as server:
         return server.getsockname()[1]

@@ -52,11 +52,12 @@ class Run:
     def __init__(self, source: Saved, step: int | None) -> None:
         self._saved, self._facts = source, source.record["data"]
         self.config: ConfigDict = source.config
-        self.steps, self.metrics = source.steps, pd.DataFrame(source.metrics)
+        self.metrics = pd.DataFrame(source.metrics)
         self.origin: dict[str, Any] | None = source.record.get("origin")
         self._testbed = Testbed(source)
         self._probes: dict[int, Probe] = {}  # By stage.
         self._restore(step)
+        self.steps = source.steps()
 
     def __repr__(self) -> str:
         return f"<Run {self._saved.path} at step {self.step}>"

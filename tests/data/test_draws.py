@@ -1,0 +1,69 @@
+"""The streams of a seed, and the evaluators that a run may have."""
+
+import jax
+import numpy as np
+import pytest
+
+from emergent_icl.data import pipeline
+from emergent_icl.errors import UserError
+from emergent_icl.tasks import draws
+from tests.helpers import setup, tiny
+
+
+def evaluators(changes):
+    return [exam.name for exam in setup(tiny(changes)).exams]
+
+
+def test_no_evaluator_shares_a_random_stream_with_training_or_another(monkeypatch):
+    task, openings = setup(tiny()).task, []
+    monkeypatch.setattr(task, "sample", lambda rng, count: openings.append(rng.random()))
+    monkeypatch.setattr(task, "exam", lambda rng, name, count: openings.append(rng.random()))
+    for index in range(500):
+        draws.training_block(task, index)
+    for name in ("icl", "iwl", "flip", ""):  # The checksum of "" is 0, as is the first block's.
+        draws.exam(task, name, 1)
+    assert len(set(openings)) == len(openings) == 504
+
+
+def test_tf_data_gives_the_blocks_in_order_and_a_samplers_error_as_it_is():
+    task = setup(tiny()).task
+
+    def sample(index):
+        if index == 9:
+            raise UserError("the tenth")
+        return draws.training_block(task, index)
+
+    pipeline.tensorflow()  # So that tf.data takes over after a block or two.
+    blocks = pipeline.prefetched(sample, 1)
+    for index in range(1, 9):
+        jax.tree.map(np.testing.assert_array_equal, next(blocks), sample(index))
+    with pytest.raises(UserError, match="the tenth"):
+        next(blocks)
+
+
+@pytest.mark.parametrize(
+    ("changes", "kept"),
+    [
+        ({}, "icl iwl iwl_common iwl_rare flip"),
+        ({"data.common_classes": 30}, "icl iwl iwl_common flip"),
+        ({"data.p_relabel": 1.0}, "icl"),
+        ({"data.mix": (("icl", "trained", 1.0),)}, "icl"),
+        ({"data.random_rare": True}, "icl iwl_common"),
+        ({"data.p_bursty": 1.0, "data.bursty_pool": "rare"}, "icl iwl_rare"),
+        (
+            {"data.p_relabel": 1.0, "stages": ((2, "data.p_relabel", 0.5),)},
+            "icl iwl iwl_common iwl_rare flip",
+        ),
+    ],
+)
+def test_an_evaluator_with_too_few_or_untaught_classes_gives_no_number(changes, kept):
+    names = ("icl", "iwl", "iwl_common", "iwl_rare", "flip")
+    assert evaluators(changes | {"evaluators": names}) == kept.split()
+
+
+def test_untrained_synonyms_are_refused():
+    symbols = {"data.source": "symbols", "data.augment": False}
+    with pytest.raises(UserError, match="Evaluator icl cannot be solved"):
+        evaluators(symbols)
+    assert evaluators(symbols | {"data.exemplars": 1}) == ["icl", "iwl"]
+    assert evaluators(symbols | {"evaluators": ("icl_trained",)}) == ["icl_trained"]
