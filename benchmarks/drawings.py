@@ -10,7 +10,7 @@ from typing import Any
 from unittest import mock
 
 import numpy as np
-from absl import app, flags
+from absl import app, flags, logging
 from PIL import Image, ImageFilter, ImageOps
 
 import emergent_icl
@@ -90,7 +90,7 @@ CHANGES: dict[str, Change] = {
     "A thick pen (10)": pen(ImageFilter.MinFilter(11)),
     "Blue on cream, uneven light, noise, JPEG": photographed,
 }
-CONTEXTS = [(1, 1), (2, 1), (7, 1), (3, 3), (5, 3), (1, 1, 1), (2, 2, 2), (4, 2, 1), (6, 1, 1)]
+CONTEXTS = [(1, 1), (2, 1), (7, 1), (5, 3), (1, 1, 1), (4, 2, 1), (6, 1, 1)]
 
 
 def characters(run: Run, zips: pathlib.Path, trained: int) -> list[list[Image.Image]]:
@@ -118,11 +118,14 @@ def characters(run: Run, zips: pathlib.Path, trained: int) -> list[list[Image.Im
 def draw(
     context: list[list[Image.Image]], queries: list[list[Image.Image]], counts: Sequence[int]
 ) -> list[Prompt]:
-    """Draws shuffled contexts with these counts by label. Each label is as often the answer."""
+    """Draws contexts with these counts by label. Each label is as often the answer.
+
+    They are shuffled, except that label 0 comes first, so that a bias to the first name shows.
+    """
     rng, drawn = np.random.default_rng(_SEED.value), []
     for index in range(_PROMPTS.value):
         chosen, answer = rng.choice(len(context), len(counts), replace=False), index % len(counts)
-        labels = rng.permutation(np.repeat(range(len(counts)), counts)).tolist()
+        labels = [0, *rng.permutation(np.repeat(range(len(counts)), counts)[1:]).tolist()]
         *shown, asked = rng.permutation(len(context[0]))[: len(labels) + 1]
         images = [context[chosen[label]][i] for label, i in zip(labels, shown)]
         drawn.append((images, labels, queries[chosen[answer]][asked], answer))
@@ -157,14 +160,14 @@ def score_counts(run: Run, counts: Sequence[int], drawn: list[Prompt]) -> None:
     print(f"| {':'.join(map(str, counts))} | {accuracy:.2f} | {shares} |", flush=True)
 
 
-def remembered(trace: Callable[[Image.Image], Any]) -> Callable[[Image.Image], Any]:
-    """Each picture is in many prompts, and its strokes are the same in all."""
-    known: dict[tuple[tuple[int, int], int], Any] = {}
+def remembered(redraw: Callable[..., np.ndarray]) -> Callable[..., np.ndarray]:
+    """Each picture is in many prompts, and is redrawn the same in all."""
+    known: dict[tuple[tuple[int, int], int], np.ndarray] = {}
 
-    def once(image: Image.Image) -> Any:
+    def once(image: Image.Image, *arguments: Any) -> np.ndarray:
         key = image.size, hash(image.tobytes())
         if key not in known:
-            known[key] = trace(image)
+            known[key] = redraw(image, *arguments)
         return known[key]
 
     return once
@@ -173,6 +176,7 @@ def remembered(trace: Callable[[Image.Image], Any]) -> Callable[[Image.Image], A
 def main(arguments: Sequence[str]) -> None:
     if len(arguments) != 3:
         raise app.UsageError("Give a run of Omniglot, and the folder with Omniglot's two zips.")
+    logging.set_verbosity(logging.ERROR)
     run = emergent_icl.load(arguments[1])
     clean = characters(run, pathlib.Path(arguments[2]), _TRAINED.value)
     rng, changes = np.random.default_rng(_SEED.value), list(CHANGES.values())
@@ -189,5 +193,5 @@ def main(arguments: Sequence[str]) -> None:
 
 
 if __name__ == "__main__":
-    with mock.patch.object(redrawing, "trace", remembered(redrawing.trace)):
+    with mock.patch.object(redrawing, "redraw", remembered(redrawing.redraw)):
         app.run(main)

@@ -12,7 +12,7 @@ from emergent_icl import files
 from emergent_icl.analysis import redrawing
 from emergent_icl.analysis.samples import Samples
 from emergent_icl.data import drawings, pictures
-from emergent_icl.errors import require
+from emergent_icl.errors import require, tell
 
 
 def build(
@@ -92,11 +92,20 @@ def _items(
     if len(shape) == 1:
         return np.stack([_vector(item, shape) for item in given])
     images = [_image(item) for item in given]
-    mode = "L" if shape[-1] == 1 else "RGB"
-    pixels = np.stack([pictures.resize(image.convert(mode), shape[0]) for image in images])
-    if look is not None and not drawings.have_look(pixels, look):
-        pixels = redrawing.redraw(images, look, shape[0])
-    return pixels.astype(np.float32) / 255
+    converted = [image.convert("L" if shape[-1] == 1 else "RGB") for image in images]
+    if look is None or drawings.have_look(converted, look, shape[0]):
+        pixels = [pictures.resize(image, shape[0]) for image in converted]
+    else:  # All of them, since the model compares them with each other.
+        pixels = [redrawing.redraw(image, look, shape[0]) for image in images]
+        _mention_blanks(pixels)
+    return np.array(pixels, np.float32) / 255
+
+
+def _mention_blanks(pixels: list[np.ndarray]) -> None:
+    for index, picture in enumerate(pixels):
+        if (picture == picture[0, 0]).all():
+            which = "the query" if index == len(pixels) - 1 else f"context image {index}"
+            tell(f"Found no strokes in {which}, so the model sees blank paper.")
 
 
 def _symbol(item: Any, count: int) -> int:

@@ -3,23 +3,38 @@
 Lengths are shares of the picture's side, and shades run from 0 (black) to 1 (white).
 """
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
+from PIL import Image
 
-from emergent_icl.data import glyphs
+from emergent_icl.data import glyphs, pictures
 
-# The colours `paper` and `ink`, and for each of the measures below its five _QUANTILES.
+# The colours `paper` and `ink`, and for each of the measures below its _QUANTILES.
 Look = dict[str, Any]
 
 _MEASURES = ("shade", "contrast", "row", "column", "size", "pen")
-_QUANTILES = (0, 0.05, 0.5, 0.95, 1)
+_QUANTILES = (0.05, 0.5, 0.95)
 _SAMPLE = 1024
+_FINE = 105  # A side at which a pen's width is plain to see.
 _FAINT = 0.15  # Of a picture's strongest ink. Anything fainter is paper.
 _STRAY = 0.01  # The share of the ink that may lie beyond each side of a drawing's box.
-_SLACK = {"shade": 0.003, "contrast": 0.05, "row": 0.02, "column": 0.02, "size": 0.02, "pen": 0.002}
+_REACH = 2  # One picture may be this much further from the median than the outer quantiles are.
+# Room for rounding, where the data does not vary.
+_SLACK = {"shade": 0.002, "contrast": 0.05, "row": 0.01, "column": 0.01, "size": 0.01, "pen": 0}
 
-_OMNIGLOT: Look = {'paper': [1.0], 'ink': [0.0], 'shade': [1.0, 1.0, 1.0, 1.0, 1.0], 'contrast': [0.306, 0.757, 0.878, 1.0, 1.0], 'row': [0.268, 0.394, 0.479, 0.566, 0.683], 'column': [0.224, 0.396, 0.488, 0.569, 0.684], 'size': [0.195, 0.447, 0.64, 0.83, 0.958], 'pen': [0.011, 0.038, 0.045, 0.057, 0.091]}
+# As `look` measures it at 15 pixels. Larger pictures give much the same, with narrower ranges.
+_OMNIGLOT: Look = {
+    "paper": [1.0],
+    "ink": [0.0],
+    "shade": [1.0, 1.0, 1.0],
+    "contrast": [0.757, 0.878, 1.0],
+    "row": [0.394, 0.479, 0.566],
+    "column": [0.396, 0.488, 0.569],
+    "size": [0.447, 0.64, 0.83],
+    "pen": [0.038, 0.045, 0.057],
+}
 
 
 def look(items: np.ndarray) -> Look | None:
@@ -57,14 +72,17 @@ def known_look(source: str, image_size: int) -> Look | None:
     return _OMNIGLOT if source == "omniglot" else None
 
 
-def have_look(items: np.ndarray, look: Look) -> bool:
-    """Whether each of these pictures could be from the data, and together they are typical of it."""
-    table = np.array([_measure(picture, look) for picture in items])
-    for name, values in zip(_MEASURES, table.T):
-        least, low, _, high, most = look[name] + _SLACK[name] * np.array([-1, -1, 0, 1, 1])
-        if not (least <= values.min() and values.max() <= most and low <= values.mean() <= high):
-            return False
-    return True
+def have_look(images: Sequence[Image.Image], look: Look, side: int) -> bool:
+    """Whether pictures in the data's colour mode need only be resized to look like the data."""
+    if not _are_typical([pictures.resize(image, side) for image in images], look):
+        return False
+    # Strokes thinner than a pixel all look much alike, so finer pictures are compared as well.
+    fine = min(_FINE, *(min(image.size) for image in images))
+    if fine < 3 * side:
+        return True
+    pens = np.array([pen(_ink(pictures.resize(image, fine), look)) for image in images])
+    low, _, high = look["pen"]
+    return bool(np.abs(np.log(pens / np.median(pens))).max() <= np.log(high / low) / 2)
 
 
 def box(ink: np.ndarray) -> tuple[np.ndarray, float]:
@@ -103,13 +121,24 @@ def _measure(picture: np.ndarray, colours: Look) -> list[float]:
     return [shade, ink.max(), *np.array([*centre, size, pen(ink)]) / len(ink)]
 
 
+def _are_typical(items: list[np.ndarray], look: Look) -> bool:
+    """Whether each picture could be from the data, and their mean is usual for it."""
+    table = np.array([_measure(picture, look) for picture in items])
+    for name, values in zip(_MEASURES, table.T):
+        low, usual, high = look[name] + _SLACK[name] * np.array([-1, 0, 1])
+        least, most = usual - _REACH * (usual - low), usual + _REACH * (high - usual)
+        if not (least <= values.min() and values.max() <= most and low <= values.mean() <= high):
+            return False
+    return True
+
+
 def _are_strokes(inks: list[np.ndarray]) -> bool:
     """Tells drawings from objects on a plain ground, which are solid, and from noise."""
     if not inks:
         return False
     covered = np.median([np.mean(ink > 0) for ink in inks])
     thickness = np.median([pen(ink > 0) / box(ink)[1] for ink in inks])
-    return bool(covered < 0.35 and thickness < 0.3)
+    return bool(covered < 0.3 and thickness < 0.3)
 
 
 def _rounded(values: np.ndarray) -> list[float]:

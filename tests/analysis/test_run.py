@@ -64,7 +64,7 @@ def test_predict_reads_paths_images_and_arrays_alike(run, tmp_path):
     assert run.predict(CONTEXT, NAMES, CONTEXT[3]) != expected
 
 
-@pytest.mark.parametrize("names", ["aaabbb", "aab", "abcd", "ab"])
+@pytest.mark.parametrize("names", ["aaabbb", "abba", "abcd", "ab"])
 def test_a_short_context_is_filled_evenly_and_keeps_its_order(run, names):
     labels = run.prompt([QUERY] * len(names), names, QUERY).labels[0, :-1]
     assert len(set(np.bincount(labels))) == 1
