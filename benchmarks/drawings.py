@@ -99,7 +99,7 @@ def characters(run: Run, zips: pathlib.Path, trained: int) -> list[list[Image.Im
     data.path = str(zips)
     dataset = Dataset.load(data)
     table, bank = dataset.task.classes, dataset.bank
-    chosen = np.unique(table.character[table.holdout])
+    chosen = list(set(table.character[table.holdout]))
     if trained:
         chosen = list(dict.fromkeys(table.character[table.training]))[:trained]
     wanted = {item.tobytes() for c in chosen for item in bank.items[bank.starts[c] :][:20]}
@@ -144,9 +144,9 @@ def answers(run: Run, built: list[Samples]) -> np.ndarray:
 
 def score_look(run: Run, name: str, drawn: list[Prompt]) -> None:
     right = np.array([prompt[3] for prompt in drawn])
-    sizes = run.config.data.context_length, 2
+    length = run.config.data.context_length
     shape = (run.config.data.image_size,) * 2 + (1,)
-    resized = [prompts.build(shape, 0, *sizes, None, *prompt[:3]) for prompt in drawn]
+    resized = [prompts.build(shape, 0, length, 2, None, *prompt[:3]) for prompt in drawn]
     built = [run.prompt(*prompt[:3]) for prompt in drawn]
     redrawn = np.mean([(a.items != b.items).any() for a, b in zip(resized, built)])
     before, after = (np.mean(answers(run, each) == right) for each in (resized, built))
