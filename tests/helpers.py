@@ -20,6 +20,7 @@ from emergent_icl.training.workshop import Workshop
 
 ROOT = pathlib.Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "emergent_icl"]
+OPTIMISED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}  # For a process that compiles as users' do.
 TINY = {
     "steps": 6,
     "batch_size": 8,

@@ -83,3 +83,10 @@ def test_help_needs_no_jax_and_report_no_tensorflow(tmp_path):
     )
     output, _ = helpers.finish(helpers.spawn(script, command=[sys.executable, "-c"], cwd=tmp_path))
     assert "data.p_bursty" in output and output.split().count("False") == 2
+
+
+def test_the_demo_shows_both_kinds_of_learning(tmp_path):
+    output, _ = helpers.finish(helpers.spawn("demo", cwd=tmp_path, env=helpers.OPTIMISED))
+    with_bursts, without, _ = output.splitlines()
+    assert "learned to read its context" in with_bursts and "memorised instead" in without
+    assert (tmp_path / "runs/demo/curves.png").read_bytes().startswith(b"\x89PNG")

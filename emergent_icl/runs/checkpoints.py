@@ -21,11 +21,12 @@ import jax
 
 from emergent_icl import files
 from emergent_icl.errors import UserError, tell
+from emergent_icl.runs import orbax_io
 from emergent_icl.runs.arrays import Arrays
 
 Row = dict[str, float]
 _UNFINISHED = ".orbax-checkpoint-tmp"
-_ORBAX = threading.Lock()  # It keeps counters of its own, and its logger is shared.
+
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,8 +64,7 @@ def save(folder: files.Path, checkpoint: Checkpoint) -> None:
     target = path if remote else folder / f"{checkpoint.step}{_UNFINISHED}"
     try:
         with _scratch() as scratch:
-            with _checkpointer() as checkpointer:
-                checkpointer.save(scratch, checkpoint.arrays, custom_metadata=metadata)
+            orbax_io.write(scratch, checkpoint.arrays, metadata)
             files.remove(target)
             files.copy_tree(scratch, target)
         _read(target, checkpoint.step)
@@ -73,7 +73,7 @@ def save(folder: files.Path, checkpoint: Checkpoint) -> None:
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         with contextlib.suppress(OSError):  # Otherwise the next start tidies up.
             files.remove(target)
-        cause = "No space left on device" if "No space" in str(error) else str(error)[:300]
+        cause = "No space left on device" if "No space" in str(error) else str(error)[:300].rstrip(".")
         raise OSError(
             f"Could not save {path}: {cause}. Earlier checkpoints are whole, and the same command "
             "resumes from them."
@@ -142,9 +142,7 @@ def _read(path: files.Path, step: int) -> Checkpoint:
     with _scratch() as scratch:
         files.copy_tree(path, scratch)
         try:
-            with _checkpointer() as checkpointer:
-                arrays = checkpointer.restore(scratch)
-                metadata: Any = checkpointer.metadata(scratch).custom_metadata
+            arrays, metadata = orbax_io.read(scratch)
             checkpoint = Checkpoint(step, arrays, json.loads(metadata["metrics"]))
             whole = checkpoint.digest() == metadata["digest"]
         except MemoryError:
@@ -160,38 +158,3 @@ def _read(path: files.Path, step: int) -> Checkpoint:
 def _scratch() -> Iterator[files.Path]:
     with tempfile.TemporaryDirectory(prefix="emergent-icl-", ignore_cleanup_errors=True) as folder:
         yield files.as_path(folder) / "checkpoint"
-
-
-@contextlib.contextmanager
-def _checkpointer() -> Iterator[Any]:
-    """Keeps Orbax from waiting for other hosts, and from logging the failures that it raises.
-
-    Its v1 API would wait: every save there is a collective of all hosts, whichever are active.
-    """
-    import orbax.checkpoint as ocp  # Slow, and `report` does without it.
-
-    _ignore_late_callbacks()
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    logger = logging.getLogger("absl")
-    with _ORBAX:
-        handler = ocp.PyTreeCheckpointHandler(multiprocessing_options=alone)
-        level = logger.level
-        logger.setLevel(logging.CRITICAL)
-        try:
-            with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-                yield checkpointer
-        finally:
-            logger.setLevel(level)
-
-
-@functools.cache
-def _ignore_late_callbacks() -> None:
-    """After a failure, each read or write still in flight would print a traceback of its own."""
-    report = sys.unraisablehook
-
-    def hook(unraisable: Any) -> None:
-        if str(unraisable.exc_value) != "Event loop is closed":
-            report(unraisable)
-
-    sys.unraisablehook = hook

@@ -79,8 +79,6 @@ def run(
     places = [Devices.everything(plans[0].members[0].shared)] if spread else Devices.each()
     first = places[0]
     in_cluster = jax.process_count() > 1 and not spread
-    if in_cluster and first.platform != "tpu":
-        jax.distributed.shutdown()  # So that the loss of a host does not end the others.
 
     def pending_folders() -> list[str]:
         preflight.check_directory(root, [manifests.joined(root, plan)[1] for plan in plans])
@@ -91,10 +89,12 @@ def run(
     count = min(parallel or (devices.cores() if own_processes else len(places)), len(folders))
     with contextlib.ExitStack() as stack:
         team: list[Worker] = []
-        if own_processes and count > 1:  # They import their libraries while the checks run.
+        if own_processes and count and (count > 1 or in_cluster):  # They start during the checks.
             for _ in range(count if parallel else _affordable(count, 0)):
                 team.append(stack.enter_context(contextlib.closing(workers.Child(plugins))))
         memory = first.on_lead(lambda: _admit(root, plans, Workshop(first, shelf)))
+        if own_processes and in_cluster:
+            jax.distributed.shutdown()  # So that the loss of a host does not end the others.
         if team and not parallel:
             del team[_affordable(len(team), memory) :]
         for index in range(0 if team else count):

@@ -59,7 +59,9 @@ def passes(network, platform):
         (value, norms), gradients = jax.value_and_grad(loss, has_aux=True)(weights.params)
         return (value, (logits(True, weights, images, labels), norms)), gradients
 
-    return (jax.jit(f) for f in (train, functools.partial(logits, False)))
+    optimised = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
+    functions = (train, functools.partial(logits, False))
+    return (jax.jit(function, compiler_options=optimised) for function in functions)
 
 
 @pytest.mark.parametrize(

@@ -12,15 +12,13 @@ import emergent_icl
 from emergent_icl.runs.directory import RunDir
 from tests import helpers
 
-# Adam would blow rounding up to its full step size wherever a gradient is really zero.
 RESNET = {
     "model.encoder": "resnet",
     "model.layers": 1,
     "model.dropout": 0.1,
     "data.image_size": 20,
     "data.noise": 0.1,
-    "optimizer.name": "momentum",
-    "optimizer.learning_rate": 0.01,
+    "optimizer.learning_rate": 1e-4,
     "eval_sequences": 21,
     "evaluators": ("icl",),
 }
@@ -51,8 +49,11 @@ def test_layouts_agree_and_resume_each_others_checkpoints(tmp_path):
     for step in (4, 6, 8):
         expected = helpers.saved(single, step)
         for name, array in helpers.saved(moved, step).items():
-            scale = 1e-4 * max(np.abs(expected[name]).max(), 1)
-            np.testing.assert_allclose(array, expected[name], rtol=0, atol=scale, err_msg=name)
+            # Where a gradient is only rounding, as a key's bias is, Adam makes a full step of it.
+            square = expected.get(name.replace("weights/params", "optimizer/direction/nu"))
+            real = square > 1e-12 if name.startswith("weights/params") else True
+            scale = 3e-5 * max(np.abs(expected[name]).max(), 1)
+            assert (np.abs(array - expected[name]) * real).max() <= scale, name
     assert helpers.metrics(moved) == [pytest.approx(r, rel=1e-4) for r in helpers.metrics(single)]
 
 

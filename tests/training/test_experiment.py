@@ -180,7 +180,7 @@ def test_a_non_finite_loss_stops_the_run_at_its_last_good_checkpoint(tmp_path):
 
 def test_in_context_learning_emerges_on_real_omniglot(omniglot_tfds, tmp_path):
     flags = ["--config=quick", "--config.steps=4000", "--config.evaluators=icl,iwl"]
-    env = {"TFDS_DATA_DIR": omniglot_tfds, "JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}
+    env = {"TFDS_DATA_DIR": omniglot_tfds, **helpers.OPTIMISED}
     helpers.finish(helpers.spawn("train", *flags, f"--workdir={tmp_path}", env=env))
     rows = helpers.metrics(tmp_path)
     assert rows[0]["icl/accuracy"] < 0.6 and rows[-1]["icl/accuracy"] > 0.75

@@ -10,17 +10,19 @@ from emergent_icl.runs.directory import RunDir
 from tests import helpers
 
 LONG = {"steps": 400, "eval_every": 30, "checkpoint_every": 70, "data.noise": 0.1}
+LONG |= {"stages": ((150, "data.p_bursty", 0.5), (150, "optimizer.learning_rate", 1e-3))}
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture
 def uninterrupted(tmp_path_factory):
     workdir = tmp_path_factory.mktemp("whole")
-    helpers.train(helpers.tiny(LONG), workdir)
+    helpers.finish(start(workdir))
     return workdir
 
 
 def start(workdir, **options):
-    return helpers.spawn("train", *helpers.flags(LONG), f"--workdir={workdir}", **options)
+    flags = [*helpers.flags(LONG), f"--workdir={workdir}"]
+    return helpers.spawn("train", *flags, env=helpers.OPTIMISED, **options)
 
 
 def test_kill_and_sigterm_change_nothing(uninterrupted, tmp_path):
@@ -36,22 +38,23 @@ def test_kill_and_sigterm_change_nothing(uninterrupted, tmp_path):
         process.send_signal(number)
         _, errors = helpers.finish(process, 143 if number == signal.SIGTERM else -9)
     assert f"Stopped and saved at step {RunDir.at(tmp_path).saved_steps()[-1]}" in errors
-    helpers.train(helpers.tiny(LONG), tmp_path)
+    helpers.finish(start(tmp_path))
     helpers.assert_same_run(tmp_path, uninterrupted)
     assert not list(tmp_path.glob("checkpoints/*tmp*"))
 
 
-def test_a_full_disk_leaves_the_earlier_checkpoints_whole(uninterrupted, tmp_path):
-    helpers.train(helpers.tiny(LONG | {"steps": 210}), tmp_path)
+def test_a_full_disk_leaves_the_earlier_checkpoints_whole(tiny_run, tmp_path):
+    helpers.train(helpers.tiny({"steps": 4}), tmp_path)
     # A limit on file size, set as the save begins, fails a write part-way as a full disk does.
     script = (
         "import resource, sys; from emergent_icl import cli; "
         "from emergent_icl.runs import checkpoints as c; save = c.save; "
-        "c.save = lambda *a: (resource.setrlimit(resource.RLIMIT_FSIZE, (9000, 9000)), save(*a)); "
+        "c.save = lambda *a: (resource.setrlimit(resource.RLIMIT_FSIZE, (4000, 4000)), save(*a)); "
         "cli.main()"
     )
-    _, errors = helpers.finish(start(tmp_path, command=[sys.executable, "-c", script]), 1)
+    flags, command = [*helpers.flags(), f"--workdir={tmp_path}"], [sys.executable, "-c", script]
+    _, errors = helpers.finish(helpers.spawn("train", *flags, command=command), 1)
     assert "Earlier checkpoints are whole" in errors and "Traceback" not in errors
-    assert RunDir.at(tmp_path).saved_steps() == [70, 140, 210]
-    helpers.train(helpers.tiny(LONG), tmp_path)
-    helpers.assert_same_run(tmp_path, uninterrupted)
+    assert RunDir.at(tmp_path).saved_steps() == [2, 4]
+    helpers.train(helpers.tiny(), tmp_path)
+    helpers.assert_same_run(tmp_path, tiny_run)

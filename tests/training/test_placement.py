@@ -1,0 +1,99 @@
+"""One sweep on worker processes, on 8 devices, and on 2 hosts through a preemption."""
+
+import collections
+import signal
+import time
+
+import pytest
+
+from tests import helpers
+
+# Notes each evaluation with its device and process, and can hold a run until it is preempted.
+SPY = """
+import os, time, emergent_icl
+
+def note(row, experiment):
+    (device,) = experiment.state.step.devices()
+    with open("trained.log", "a") as log:
+        print(*experiment.directory.path.parts[-2:], row["step"], device.id, os.getpid(), file=log)
+    while row["step"] == 4 and os.path.exists("hold"):
+        time.sleep(0.05)
+
+emergent_icl.CALLBACKS["note"] = note
+"""
+# A batch that does not divide among the devices, and a head large enough for threads to split.
+CHANGES = {"batch_size": 6, "evaluators": ("iwl",), "data.labels_per_class": 400, "model.layers": 1}
+CHANGES |= {"checkpoint_every": 4}
+RUNS, EVALUATIONS = 4, 3
+
+
+def start(folder, *flags, **env):
+    (folder / "spy.py").write_text(SPY)
+    own = ["--plugin=spy.py", "--grid=data.p_bursty=0,0.9", "--seeds=2", "--workdir=s", *flags]
+    env |= helpers.OPTIMISED
+    return helpers.spawn("sweep", *helpers.flags(CHANGES), *own, cwd=folder, env=env)
+
+
+def trained(folder):
+    path = folder / "trained.log"
+    return [line.split() for line in path.read_text().splitlines()] if path.exists() else []
+
+
+def assert_same_sweep(folder, reference, rounding=0.0):
+    """Simulated devices share a pool of threads, whose sums round otherwise than one thread's."""
+    runs = sorted(reference.glob("s/runs/*/seed*"))
+    for run in runs:
+        other = folder / run.relative_to(reference)
+        if rounding:
+            assert helpers.metrics(other) == [
+                pytest.approx(r, rounding) for r in helpers.metrics(run)
+            ]
+        else:
+            helpers.assert_same_run(run, other)
+    times = collections.Counter(tuple(line[:3]) for line in trained(folder))
+    assert len(runs) == RUNS and list(times.values()) == [1] * RUNS * EVALUATIONS
+
+
+@pytest.fixture(scope="module")
+def reference(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("workers")
+    helpers.finish(start(folder, "--parallel=2"))
+    assert len({line[4] for line in trained(folder)}) == 2
+    return folder
+
+
+def start_hosts(folder, *flags, **env):
+    """Returns two hosts, once each holds a run at its second evaluation."""
+    (folder / "hold").touch()
+    cluster = [f"--coordinator=127.0.0.1:{helpers.free_port()}", "--num_processes=2", *flags]
+    hosts = [start(folder, *cluster, f"--process_id={i}", "--parallel=1", **env) for i in range(2)]
+    while len(trained(folder)) < 4 and all(host.poll() is None for host in hosts):
+        time.sleep(0.05)
+    assert len({line[4] for line in trained(folder)}) == 2, helpers.finish(hosts[0])
+    return hosts
+
+
+@pytest.mark.xdist_group("placement")
+def test_a_host_is_lost_and_the_other_finishes_its_runs(reference, tmp_path):
+    hosts = start_hosts(tmp_path)
+    hosts[0].send_signal(signal.SIGKILL)
+    helpers.finish(hosts[0], -signal.SIGKILL)
+    (tmp_path / "hold").unlink()
+    helpers.finish(hosts[1])
+    assert_same_sweep(tmp_path, reference)
+
+
+@pytest.mark.xdist_group("placement")
+def test_two_hosts_of_devices_are_preempted_and_eight_devices_finish(reference, tmp_path):
+    hosts = start_hosts(tmp_path, JAX_NUM_CPU_DEVICES="2")
+    for host in hosts:
+        host.send_signal(signal.SIGTERM)
+    (tmp_path / "hold").unlink()
+    for host in hosts:
+        host.communicate(timeout=100)
+    assert all(host.returncode for host in hosts) and len(trained(tmp_path)) < RUNS * EVALUATIONS
+    before = len(trained(tmp_path))
+    helpers.finish(start(tmp_path, JAX_NUM_CPU_DEVICES="8"))
+    assert_same_sweep(tmp_path, reference, rounding=1e-5)
+    later = trained(tmp_path)[before:]
+    assert len({line[3] for line in later}) == len({tuple(line[:2]) for line in later}) >= 2
