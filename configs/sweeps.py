@@ -15,7 +15,7 @@ from emergent_icl.training.sweeps import Check, Point, Sweep, grid
 _AUGMENTED = {"data.augment": True, "data.num_classes": 12_800, "data.holdout_classes": 184}
 # One set for all six sweeps, so that they can share the runs of a common point.
 _EVALUATORS = ("icl", "icl_any_labels", "iwl", "iwl_common", "iwl_rare", "iwl_top10")
-_BASES = {
+BASES = {
     "paper": {"evaluators": _EVALUATORS, "checkpoint_every": 20_000},
     # Half the recipe's rate: in-context learning comes later, and lasts with fewer classes.
     "quick": {
@@ -27,10 +27,11 @@ _BASES = {
 
 
 def get_sweeps(recipe: str) -> dict[str, Sweep]:
-    makers = (burstiness, classes, polysemy, variation, zipf, architecture)
-    sweeps = {make.__name__: make(quick=recipe == "quick") for make in makers}
+    if recipe not in BASES:
+        return {}
+    sweeps = {name: make(quick=recipe == "quick") for name, make in MAKERS.items()}
     return {
-        name: dataclasses.replace(sweep, base={**_BASES[recipe], **sweep.base})
+        name: dataclasses.replace(sweep, base={**BASES[recipe], **sweep.base})
         for name, sweep in sweeps.items()
     }
 
@@ -152,3 +153,6 @@ def architecture(quick: bool) -> Sweep:
             *(Check("icl", 0.6, group) for group, _ in recurrent),
         ],
     )
+
+
+MAKERS = {f.__name__: f for f in (burstiness, classes, polysemy, variation, zipf, architecture)}

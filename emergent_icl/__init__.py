@@ -10,6 +10,7 @@ from emergent_icl.errors import DivergedError, UserError
 if TYPE_CHECKING:
     from emergent_icl.analysis.run import Run, load, pretrained
     from emergent_icl.analysis.samples import Samples
+    from emergent_icl.analysis.tables import table
     from emergent_icl.settings import declare
     from emergent_icl.tasks.hooks import HOOKS
     from emergent_icl.tasks.objectives import LOSSES, METRICS
@@ -30,6 +31,7 @@ __all__ = [
     "get_config",
     "load",
     "pretrained",
+    "table",
 ]
 
 # In a checkout, the `configs` and `launch` subpackages lie beside this package.
@@ -53,6 +55,7 @@ _HOMES = {
     "get_config": "training.configs",
     "load": "analysis.run",
     "pretrained": "analysis.run",
+    "table": "analysis.tables",
 }
 
 

@@ -1,7 +1,7 @@
 """The paper's central result in a minute or so, on generated glyphs."""
 
 from emergent_icl import files
-from emergent_icl.analysis import figures, results
+from emergent_icl.analysis import figures, studies
 from emergent_icl.runs import plots
 from emergent_icl.runs.checkpoints import Row
 from emergent_icl.training import configs, scheduler, sweeps
@@ -27,11 +27,11 @@ SWEEP = sweeps.Sweep(
 def run(workdir: files.PathLike) -> str:
     """Trains both models, saves their curves, and says what each learned."""
     scheduler.run([sweeps.plan("demo", SWEEP, configs.get_config("quick"), seeds=1)], workdir)
-    (study,) = (study for study in results.collect(workdir) if study.name == "demo")
+    (study,) = (study for study in studies.collect(workdir) if study.name == "demo")
     path, figure = files.as_path(workdir) / "curves.png", figures.draw(study)
     assert figure is not None
     files.write(path, plots.render(figure, "png"))
-    lines = [sentence(result.point.label, result.rows[-1]) for result in study.results]
+    lines = [sentence(pool.label, pool.runs[0].rows[-1]) for pool in study.pools]
     return "\n".join([*lines, f"Curves: {path}"])
 
 

@@ -1,98 +1,165 @@
-"""A sweep's figure: learning curves, bars, or the runs of a search."""
+"""A study's learning curves."""
 
+import collections
+import dataclasses
 import math
-import textwrap
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
-import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from emergent_icl.analysis.results import Result, Study
+from emergent_icl.analysis import layout, marks, verdicts, words
+from emergent_icl.analysis.layout import Axis
+from emergent_icl.analysis.results import Result
+from emergent_icl.analysis.studies import Pool, Study
 from emergent_icl.runs import plots
+
+MOST_FACETS = 12
+_MOST_NAMES = 40
+
+
+@dataclasses.dataclass(frozen=True)
+class Lines:
+    """Pools by their row of panels, and each pool's name in the legend, by its label."""
+
+    facets: dict[str, list[Pool]]
+    names: dict[str, str]
+    title: str
+    in_order: bool = False
 
 
 def draw(study: Study) -> plots.Figure | None:
-    """Returns a panel for each evaluator shown, or None before there is any measurement."""
-    sweep = study.sweep
-    measured = dict.fromkeys(name for result in study.results for name in result.evaluators)
-    names = [name for name in sweep.show if name in measured] or list(measured)
-    if not names:
+    """Returns a panel for each metric shown, or None if there is nothing, or too much, to draw."""
+    lines = _lines(study)
+    if not study.shown or len(lines.facets) > MOST_FACETS:
         return None
-    rows = math.ceil(len(names) / 3)
-    figure, grid = plots.panels(rows, math.ceil(len(names) / rows), width=3.7, height=3.1)
-    for unused in grid.flat[len(names) :]:
-        unused.remove()
-    groups = list(dict.fromkeys(point.group or point.label for point in sweep.points))
-    for ax, name in zip(grid.flat, names):
-        results = [result for result in study.results if name in result.evaluators]
-        chances = [result.chance(name) for result in results]
-        plots.accuracy_axis(ax, plots.TITLES.get(name, name), chances)
-        (_bars if sweep.bars else _curves)(ax, study, name, groups)
-    if not sweep.bars and len(groups) > 1:
-        handles = [Line2D([], [], **plots.style(index)) for index in range(len(groups))]
-        figure.legend(
-            handles,
-            list(map(plots.plain, groups)),
-            title=plots.plain(sweep.axis),
-            loc="outside lower center",
-            ncols=max(1, min(len(groups), 30 * grid.shape[1] // (6 + max(map(len, groups))))),
-            frameon=False,
-            fontsize=9,
-            title_fontsize=9,
-        )
-    figure.suptitle(plots.plain(sweep.title or study.name), fontsize=11)
+    names = list(dict.fromkeys(lines.names.values()))
+    styles = dict(zip(names, layout.styles(len(names), lines.in_order)))
+    figure, rows = marks.panels(study.shown, len(lines.facets))
+    for row, (heading, pools) in zip(rows, lines.facets.items()):
+        looks = [styles[lines.names[pool.label]] for pool in pools]
+        for ax, key in zip(row, study.shown):
+            marks.metric_axis(ax, key, heading)
+            _panel(ax, study, key, pools, looks)
+            _notes(ax, study, key, pools, lines)
+    handles = [Line2D([], [], label=name, markersize=4, **styles[name]) for name in names]
+    if not 1 < len(names) <= _MOST_NAMES:
+        handles = []
+    if study.sweep.published:
+        handles.append(marks.published_handle())
+    if handles:
+        marks.legend(figure, handles, lines.title)
+    figure.suptitle(words.drawn(layout.heading(study)), fontsize=11, wrap=True)
     return figure
 
 
 def caption(study: Study) -> str:
-    if study.sweep.bars:
-        marks = "Bars are means over seeds and the last fifth of training; dots are seeds."
-    elif any(point.group for point in study.sweep.points):
-        marks = "Each line is one run of the search."
-    elif len(study.results) > len(study.sweep.points):
-        marks = "Lines are means over the seeds that reached each step; bands span them."
+    if any(pool.point.group for pool in study.pools):
+        said = ["Each line is one run of the search."]
+    elif study.seeds > 1:
+        said = ["Lines are means over the seeds that reached each step; bands span them."]
     else:
-        marks = "Each line is one run."
-    return f"{marks} The dashed line is chance, for a uniform guess."
+        said = ["Each line is one run."]
+    if any(run.values["stages"] for run in study.runs):
+        said.append("Dotted upright lines are stages, at which a setting changes.")
+    if any(check.reaches is not None for check in study.sweep.checks):
+        said.append("Ticks on the dotted level show where each run first crosses it.")
+    if study.sweep.published:
+        said.append("Published values are diamonds, to the right of the time axis.")
+    return " ".join(said)
 
 
-def _curves(ax: Axes, study: Study, name: str, groups: Sequence[str]) -> None:
-    for point in study.sweep.points:
-        look = plots.style(groups.index(point.group or point.label))
-        results = [result for result in study.at(point) if name in result.evaluators]
-        if point.group:
-            for curve in (result.curve(name) for result in results):
-                ax.plot(curve.index, curve, linewidth=0.9, alpha=0.8, **look)
-        elif results:
-            _band(ax, results, name, look)
-    plots.step_axis(ax)
+def _lines(study: Study) -> Lines:
+    grid, pools, title = layout.grid(study), layout.ordered(study), layout.axis_label(study)
+    if len(grid) > 1:
+        first = grid[0]
+        pools = sorted(pools, key=first.index)
+        names = {pool.label: words.value(pool.values.get(first.key)) for pool in pools}
+        return Lines(layout.facets(pools, grid[1:]), names, words.setting(first.key), first.numeric)
+    if facet := study.sweep.facet:
+        # A line has the name of the first point that differs from it in the facet alone.
+        others, names = [key for key in study.varied if key != facet], {}
+        firsts: dict[Any, str] = {}
+        for pool in pools:
+            rest = (pool.variant, *map(pool.values.get, others))
+            names[pool.label] = firsts.setdefault(rest, pool.label)
+        return Lines(layout.facets(pools, [Axis.of(facet, pools)]), names, title)
+    names = {p.label: words.noted(p.point.group or p.point.label, p.variant) for p in pools}
+    return Lines({"": pools}, names, title, layout.numeric_axis(study) is not None)
 
 
-def _band(ax: Axes, results: Sequence[Result], name: str, look: dict[str, str]) -> None:
-    seeds = pd.concat([result.curve(name) for result in results], axis=1).sort_index()
-    marker = "o" if len(seeds) < 3 else None
-    ax.plot(
-        seeds.index, seeds.mean(axis=1), marker=marker, color=look["color"], ls=look["linestyle"]
-    )
-    low, high = seeds.min(axis=1), seeds.max(axis=1)
-    ax.fill_between(seeds.index, low, high, color=look["color"], alpha=0.2, linewidth=0)
+def _panel(
+    ax: Axes, study: Study, key: str, pools: Sequence[Pool], looks: Sequence[dict[str, Any]]
+) -> None:
+    unit, published = study.sweep.time, set()
+    for pool, look in zip(pools, looks):
+        if pool.point.group:
+            for run in pool.having(key):
+                _band(ax, [run], key, unit, look | {"linewidth": 0.9, "alpha": 0.8})
+        elif pool.having(key):
+            _band(ax, pool.having(key), key, unit, look)
+        _crossings(ax, study, key, pool, look["color"])
+        if not math.isnan(value := study.published(pool, key)):
+            published.add((value, look["color"]))
+    _time_axis(ax, study, [run for pool in pools for run in pool.having(key)])
+    for level in marks.chances(pools, key):
+        ax.axhline(level, **marks.CHANCE)
+    marks.references(ax, key, pools, [look["color"] for look in looks])
+    drawn: list[float] = []
+    for value, color in sorted(published):  # Those that would hide each other stand side by side.
+        place = 1.04 + 0.04 * sum(abs(value - other) < 0.03 for other in drawn)
+        ax.plot(place, value, color=color, transform=ax.get_yaxis_transform(), **marks.PUBLISHED)
+        drawn.append(value)
 
 
-def _bars(ax: Axes, study: Study, name: str, groups: Sequence[str]) -> None:
-    points = study.sweep.points
-    for place, point in enumerate(points):
-        means = np.array([result.window_mean(name) for result in study.at(point)])
-        means = means[~np.isnan(means)]
-        if len(means):
-            ax.bar(place, means.mean(), 0.7, color=plots.COLORS[4 if name.startswith("icl") else 1])
-            spread = np.linspace(-0.25, 0.25, len(means) + 2)[1:-1]
-            ax.plot(place + spread, means, "o", color="black", markersize=2.5)
-        else:
-            ax.text(place, 0.03, "no result", rotation=90, ha="center", fontsize=8, color="0.4")
-    labels = [
-        plots.plain(textwrap.fill(point.label, 10, break_long_words=False)) for point in points
+def _band(ax: Axes, runs: Sequence[Result], key: str, unit: str, look: dict[str, Any]) -> None:
+    curves = [run.curve(key) for run in runs]
+    steps = np.unique(np.concatenate([curve[0] for curve in curves]))
+    seeds = np.full((len(runs), len(steps)), np.nan)
+    for row, (own_steps, values) in zip(seeds, curves):
+        row[np.searchsorted(steps, own_steps)] = values
+    times = runs[0].time(steps, unit)
+    if len(steps) < 3:
+        look = look | {"marker": look.get("marker") or "o", "markevery": None}
+    ax.plot(times, np.nanmean(seeds, 0), markersize=4, **look)
+    if len(runs) > 1:
+        low, high = np.nanmin(seeds, 0), np.nanmax(seeds, 0)
+        ax.fill_between(times, low, high, color=look["color"], alpha=0.2, linewidth=0)
+
+
+def _crossings(ax: Axes, study: Study, key: str, pool: Pool, color: Any) -> None:
+    checks = {c.reaches: c for c in study.sweep.checks if words.key(c.evaluator) == key}
+    for crossing in filter(None, (verdicts.crossing_of(study, c) for c in checks.values())):
+        bounds = map(crossing.bounds, pool.having(key))
+        times = [earliest for earliest, latest in bounds if earliest == latest]
+        ax.axhline(crossing.level, color="0.6", linestyle=":", linewidth=0.8, zorder=0)
+        ax.plot(times, np.full(len(times), crossing.level), "|", color=color, markersize=9)
+
+
+def _time_axis(ax: Axes, study: Study, runs: Sequence[Result]) -> None:
+    unit = study.sweep.time
+    if study.sweep.log_time:
+        ax.set_xscale("log")
+    else:
+        plots.step_axis(ax)
+    ax.set_xlabel("Training step" if unit == "steps" else "Training sequences")
+    for run in {(run.values["stages"], run.time(1, unit)): run for run in runs}.values():
+        starts = [stage[0] for stage in run.values["stages"] if stage[0] < run.values["steps"]]
+        plots.mark_stages(ax, [(run.time(start, unit),) for start in starts])
+
+
+def _notes(ax: Axes, study: Study, key: str, pools: Sequence[Pool], lines: Lines) -> None:
+    """Says under a panel which lines have copied queries, or fewer seeds."""
+    named: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for pool in pools:
+        seeds = layout.fewer_seeds(study, len(pool.having(key)))
+        for note in filter(None, (words.copies(pool.copies(key)), seeds)):
+            named[note][lines.names[pool.label]] = None
+    every = {lines.names[pool.label] for pool in pools}
+    notes = [
+        note if names.keys() == every else f"{note}: {' | '.join(names)}"
+        for note, names in named.items()
     ]
-    ax.set_xticks(range(len(points)), labels)
-    ax.set(xlim=(-0.6, len(points) - 0.4), xlabel=plots.plain(study.sweep.axis))
+    marks.footnote(ax, notes)

@@ -2,18 +2,22 @@
 
 import collections
 import unicodedata
-from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from emergent_icl import files
+from emergent_icl import files, settings
+from emergent_icl.analysis import layout, marks, words
+from emergent_icl.analysis.results import Values
+from emergent_icl.analysis.studies import Pool, Study
 from emergent_icl.data import classes, sampling
 from emergent_icl.data.dataset import Dataset
 from emergent_icl.errors import UserError, require
 from emergent_icl.runs import plots
 
 _ITEMS = 2_000_000
+_MOST_MARGINALS = 16
 
 
 def sampled_marginal(config: ConfigDict) -> np.ndarray:
@@ -33,8 +37,8 @@ def word_counts(text: str) -> list[int]:
     """
     text = unicodedata.normalize("NFC", text).casefold().replace("’", "'")
     breaks = {ord(c): " " for c in set(text) if c != "'" and unicodedata.category(c)[0] not in "LM"}
-    words = filter(None, (word.strip("'") for word in text.translate(breaks).split()))
-    return sorted(collections.Counter(words).values(), reverse=True)
+    found = filter(None, (word.strip("'") for word in text.translate(breaks).split()))
+    return sorted(collections.Counter(found).values(), reverse=True)
 
 
 def read_corpus(corpus: files.PathLike) -> list[int]:
@@ -51,25 +55,46 @@ def read_corpus(corpus: files.PathLike) -> list[int]:
     return counts
 
 
-def plot_marginals(configs: Mapping[str, ConfigDict], axis: str) -> plots.Figure:
-    """The paper's Figure 6a."""
+def plot_marginals(study: Study) -> plots.Figure | None:
+    """The paper's Figure 6a, for a study of pairs that has some skew."""
+    if not any(pool.values["data.zipf_exponent"] for pool in study.pools):
+        return None
+    pools = [pool for pool in layout.ordered(study) if _is_the_packages_own(pool.values)]
+    # Points that sample alike, such as those of a search, share the first one's dots.
+    alike: dict[Any, Pool] = {}
+    for pool in pools:
+        alike.setdefault(tuple(v for k, v in pool.values.items() if k.startswith("data.")), pool)
+    if not 0 < len(alike) <= _MOST_MARGINALS:
+        return None
     figure, ((ax,),) = plots.panels(1, 1, width=5.2, height=3.4)
-    for index, (label, config) in enumerate(configs.items()):
-        shares = sampled_marginal(config)
+    styles = layout.styles(len(alike), layout.numeric_axis(study) is not None)
+    for pool, style in zip(alike.values(), styles):
+        shares, color = sampled_marginal(settings.restored(pool.values)), style["color"]
         # Rare classes are drawn a few times or never, so ranks are averaged in widening bins.
         starts = np.unique(np.geomspace(1, len(shares) + 1, 40).round().astype(int))
         means = np.add.reduceat(shares, starts[:-1] - 1) / np.diff(starts)
         ranks, seen = np.sqrt(starts[:-1] * (starts[1:] - 1)), means > 0
-        color = plots.style(index)["color"]
-        ax.loglog(
-            ranks[seen], means[seen], "o", markersize=3, color=color, label=plots.plain(label)
-        )
-        law = classes.zipf(len(shares), config.data.zipf_exponent)
-        ax.loglog(np.arange(1, len(law) + 1), law, color=color, linewidth=0.8)
+        label, marker = words.drawn(pool.label), style.get("marker") or "o"
+        ax.loglog(ranks[seen], means[seen], marker, markersize=3, color=color, label=label)
+        law = classes.zipf(len(shares), pool.values["data.zipf_exponent"])
+        ax.loglog([1, len(law)], law[[0, -1]], color=color, linewidth=0.8)
+    ax.minorticks_off()
     ax.set(xlabel="Class rank", ylabel="Share of training items", ylim=(1e-9, 2))
     ax.set_title("Sampled marginals (dots) and Zipf's law (lines)", fontsize=10)
-    figure.legend(title=plots.plain(axis), loc="outside right center", frameon=False, fontsize=9)
+    if len(alike) > 1:
+        marks.legend(figure, ax.get_lines()[::2], layout.axis_label(study))
     return figure
+
+
+def _is_the_packages_own(values: Values) -> bool:
+    """Whether training draws pairs with no kind of the user's, whose file may not be at hand."""
+    if values["task"] != "pairs":
+        return False
+    try:
+        sampling.check(settings.restored(values).data)
+    except UserError:
+        return False
+    return True
 
 
 def plot_corpus(counts: list[int], name: str) -> plots.Figure:
@@ -79,6 +104,6 @@ def plot_corpus(counts: list[int], name: str) -> plots.Figure:
     ax.loglog(ranks, np.divide(counts, sum(counts)), color=plots.COLORS[0], label="Words")
     ax.loglog(ranks, classes.zipf(len(counts), 1), "--", color="0.45", label="Zipf exponent 1")
     ax.set(xlabel="Word rank", ylabel="Share of the text")
-    ax.set_title(plots.plain(f"{sum(counts):,} words of {name}"), fontsize=10)
+    ax.set_title(words.drawn(f"{sum(counts):,} words of {name}"), fontsize=10)
     ax.legend(frameon=False, fontsize=9)
     return figure

@@ -3,130 +3,177 @@
 import base64
 import collections
 import importlib.resources
+import math
 from collections.abc import Sequence
 from typing import Any
 
 import jinja2
-import pandas as pd
 
 from emergent_icl import files, settings
-from emergent_icl.analysis import figures, frequencies, results, verdicts
-from emergent_icl.analysis.results import Study
+from emergent_icl.analysis import (
+    figures,
+    frequencies,
+    layout,
+    marks,
+    outcomes,
+    studies,
+    tables,
+    verdicts,
+    words,
+)
+from emergent_icl.analysis.studies import Pool, Study
 from emergent_icl.runs import plots
+
+CHANCE = (
+    "Dashed lines are chance: the better of two guesses that ignore the query, a label from the "
+    "context and a fixed label."
+)
 
 
 def write(workdir: files.PathLike, corpus: files.PathLike = "") -> str:
     """Fills WORKDIR/report, and returns the verdicts and the page's path as text."""
-    studies = results.collect(workdir)
-    words = frequencies.read_corpus(corpus) if corpus else None
-    folder = files.as_path(workdir) / "report"
-
-    def save(name: str, figure: plots.Figure | None) -> str:
-        if figure is None:  # An earlier report's would now show other runs.
-            for suffix in ("png", "pdf"):
-                files.remove(folder / f"{name}.{suffix}")
-            return ""
-        png = plots.render(figure, "png", dpi=200)
-        files.write(folder / f"{name}.png", png)
-        files.write(folder / f"{name}.pdf", plots.render(figure, "pdf"))
-        return base64.b64encode(png).decode()
-
-    table = results.table(studies)
-    sections = [
-        {
-            **_describe(study, table[table["sweep"] == study.name]),
-            "figure": save(study.name, figures.draw(study)),
-            "marginals": save(f"{study.name}.marginals", _marginals(study)),
-        }
-        for study in studies
-    ]
-    text = frequencies.plot_corpus(words, files.as_path(corpus).name) if words else None
-    checks = pd.DataFrame(row for section in sections for row in _check_rows(section))
-    tables = {"runs": table, "curves": results.curves(studies), "verdicts": checks}
-    for name, frame in tables.items():
-        if frame.empty:
-            files.remove(folder / f"{name}.csv")
+    every = studies.collect(workdir)
+    counts = frequencies.read_corpus(corpus) if corpus else None
+    folder, keys = files.as_path(workdir) / "report", tables.varied(every)
+    sections = [_describe(study, keys) | {"figures": _figures(study, folder)} for study in every]
+    texts = {
+        "runs": tables.as_csv([line for section in sections for line in section["runs"]]),
+        "curves": tables.curves_csv(every, keys),
+        "verdicts": tables.as_csv([line for study in every for line in tables.check_lines(study)]),
+    }
+    for name, text in texts.items():
+        if text:
+            files.write(folder / f"{name}.csv", text)
         else:
-            files.write(folder / f"{name}.csv", frame.map(_as_text).to_csv(index=False))
+            files.remove(folder / f"{name}.csv")
+    figure = frequencies.plot_corpus(counts, files.as_path(corpus).name) if counts else None
     template = importlib.resources.files(__package__).joinpath("report.html").read_text("utf-8")
     environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-    environment.filters["number"] = _number
+    environment.filters.update(number=_number, copies=words.copies, amount=_amount)
     page = environment.from_string(template).render(
         title=folder.parent.name,
         sections=sections,
         rule=verdicts.RULE,
-        corpus=text and save("corpus.words", text),
+        corpus=figure and _save(folder, "corpus.words", figure),
     )
-    files.write(folder / "index.html", page)
-    return "\n".join([*map(_lines, sections), str(folder / "index.html")])
+    files.write(folder / "index.html", words.printable(page))
+    return words.printable("\n".join([*map(_lines, sections), str(folder / "index.html")]))
 
 
-def _describe(study: Study, table: pd.DataFrame) -> dict[str, Any]:
-    compared = verdicts.comparisons(study)
-    states = collections.Counter(result.state for result in study.results)
-    configs = [settings.flatten(result.config) for result in study.results]
-    paper = settings.flatten(settings.defaults())
-    shared = {
-        key: value
-        for key, value in configs[0].items()
-        if value != paper[key] and all(config[key] == value for config in configs)
+def _figures(study: Study, folder: files.Path) -> list[dict[str, str]]:
+    """Saves a study's figures. NAME.png is its phase diagram, or its bars, or else its curves."""
+    curves = figures.draw(study), f"{figures.caption(study)} {_key(study)}"
+    nothing = None, ""
+    if study.sweep.bars:
+        main = outcomes.bars(study), f"{outcomes.BARS} {_key(study)}"
+    elif diagram := outcomes.phases(study):
+        main = diagram, outcomes.PHASES
+    else:
+        main, curves = curves, nothing
+    drawn = {
+        "": main,
+        ".curves": curves,
+        ".trend": (outcomes.trend(study), outcomes.TREND),
+        ".marginals": (frequencies.plot_marginals(study), ""),
     }
-    shown = table["evaluator"].isin([*study.sweep.show, ""])
+    saved = [
+        {"png": _save(folder, study.name + suffix, figure), "caption": caption}
+        for suffix, (figure, caption) in drawn.items()
+    ]
+    return [figure for figure in saved if figure["png"]]
+
+
+def _key(study: Study) -> str:
+    said = [CHANCE] if any(marks.chances(study.pools, key) for key in study.shown) else []
+    if any("@" in key for run in study.runs for key in run.keys):
+        said.append("Named levels are reference predictors, on the same sequences.")
+    return " ".join(said)
+
+
+def _save(folder: files.Path, name: str, figure: plots.Figure | None) -> str:
+    """Returns the PNG in base 64."""
+    if figure is None:  # An earlier report's would now show other runs.
+        for suffix in ("png", "pdf"):
+            files.remove(folder / f"{name}.{suffix}")
+        return ""
+    if engine := figure.get_layout_engine():  # Or else each format lays it out, and draws it twice.
+        engine.execute(figure)
+        figure.set_layout_engine(None)
+    png = plots.render(figure, "png", dpi=200)
+    files.write(folder / f"{name}.png", png)
+    files.write(folder / f"{name}.pdf", plots.render(figure, "pdf"))
+    return base64.b64encode(png).decode()
+
+
+def _describe(study: Study, keys: Sequence[str]) -> dict[str, Any]:
+    compared = verdicts.comparisons(study)
+    states = collections.Counter(run.state for run in study.runs)
     return {
         "name": study.name,
-        "title": study.sweep.title or study.name,
+        "title": layout.heading(study),
         "claim": study.sweep.claim,
+        "source": study.sweep.source if study.sweep.published else "",
         "verdict": verdicts.verdict(compared) if compared else "",
         "comparisons": compared,
         "states": ", ".join(f"{count} {state}" for state, count in sorted(states.items())),
-        "caption": figures.caption(study),
-        "copied": {r.point.label: r.copied_queries for r in study.results if r.copied_queries},
-        "settings": shared,
-        "runs": (table[shown] if shown.any() else table).to_dict("records"),
+        "split": [pool.label for pool in study.pools if pool.variant],
+        "copied": any(run.copies(key) for run in study.runs for key in run.headlines),
+        "axis": layout.axis_label(study),
+        "points": [_point(study, pool) for pool in layout.ordered(study)] if study.shown else [],
+        "settings": _settings(study),
+        "runs": list(tables.run_lines(study, keys)),
     }
 
 
-def _marginals(study: Study) -> plots.Figure | None:
-    configs = {point.label: study.at(point)[0].config for point in study.sweep.points}
-    skewed = any(config.data.zipf_exponent for config in configs.values())
-    return frequencies.plot_marginals(configs, study.sweep.axis) if skewed else None
-
-
-def _check_rows(section: dict[str, Any]) -> Sequence[dict[str, Any]]:
-    return [
+def _point(study: Study, pool: Pool) -> dict[str, Any]:
+    cells = [
         {
-            "sweep": section["name"],
-            "verdict": section["verdict"],
-            "evaluator": check.evaluator,
-            "higher": check.higher.name,
-            "higher_mean": check.higher.mean,
-            "lower": check.lower.name,
-            "lower_mean": check.lower.mean,
-            "difference": check.difference,
-            "interval_low": check.interval[0],
-            "interval_high": check.interval[1],
-            "outcome": check.outcome,
+            "metric": words.short(key),
+            "mean": pool.mean(key),
+            "copies": pool.copies(key),
+            "published": study.published(pool, key),
+            "compared": any(not math.isnan(study.published(p, key)) for p in study.pools),
         }
-        for check in section["comparisons"]
+        for key in study.shown
     ]
+    finished = sum(run.state == "finished" for run in pool.runs)
+    return {"label": pool.label, "seeds": finished, "cells": cells}
+
+
+def _settings(study: Study) -> list[tuple[str, str, str]]:
+    """Returns the key, values and help of the user's own settings and of those that were set."""
+    own = {k: s for run in study.runs for k, s in run.record.get("settings", {}).items()}
+    found = []
+    for key in dict.fromkeys(key for run in study.runs for key in run.values if key != "seed"):
+        values = list(dict.fromkeys(run.values[key] for run in study.runs if key in run.values))
+        known = settings.SETTINGS.get(key)
+        if key in own or known is None or values != [known.default]:
+            meaning = own[key]["help"] if key in own else known.help if known else ""
+            found.append((key, " | ".join(map(words.value, values)), meaning.replace("`", "")))
+    return found
 
 
 def _lines(section: dict[str, Any]) -> str:
     lines = [f"{section['name']}: {section['verdict'] or 'no claim'} ({section['states']})"]
+    lines += [f"  Not pooled with the point's other runs: {label}" for label in section["split"]]
     for check in section["comparisons"]:
         low, high = map(_number, check.interval)
         lines.append(
-            f"  {check.outcome:5} {check.evaluator}: {check.higher} > {check.lower}, "
-            f"by {_number(check.difference)} [{low}, {high}]"
+            f"  {check.outcome:5}  {check.subject}: {check.higher} > {check.lower}, "
+            f"by {_amount(check)} [{low}, {high}]"
         )
     return "\n".join(lines)
 
 
+def _amount(check: verdicts.Comparison) -> str:
+    if not check.crossing:
+        return _number(check.difference)
+    if check.bound == "unknown" or math.isnan(check.difference):
+        return "-"
+    return f"{check.bound} {check.difference:.2f} times".strip()
+
+
 def _number(value: Any) -> str:
-    return "-" if pd.isna(value) else f"{value:.3f}" if isinstance(value, float) else f"{value:,}"
-
-
-def _as_text(value: Any) -> Any:
-    """Keeps a spreadsheet from running a label as a formula."""
-    risky = isinstance(value, str) and value.startswith(("=", "+", "-", "@", "\t", "\r"))
-    return f"'{value}" if risky else value
+    if isinstance(value, float):
+        return "-" if math.isnan(value) else words.score(value)
+    return f"{value:,}"

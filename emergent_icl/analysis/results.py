@@ -1,145 +1,161 @@
-"""Reads what a work directory has measured so far, and reduces each curve to a few numbers."""
+"""What one run has measured so far, and each of its curves reduced to a few numbers."""
 
 import dataclasses
 import functools
+import json
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
-import pandas as pd
-from ml_collections import ConfigDict
+import numpy as np
 
-from emergent_icl import files
-from emergent_icl.errors import UserError
-from emergent_icl.runs import directory, migrations
+from emergent_icl import files, settings
+from emergent_icl.analysis import words
+from emergent_icl.runs import curves, directory, migrations
 from emergent_icl.runs.checkpoints import Row
-from emergent_icl.runs.directory import RunDir
-from emergent_icl.training import manifests
-from emergent_icl.training.sweeps import Plan, Point, Sweep
+from emergent_icl.runs.directory import Record, RunDir
+from emergent_icl.training import configs  # noqa: F401  Declares the package's settings.
+
+Values = Mapping[str, Any]  # Settings by dotted key.
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One run. Its `state` is new, started, diverged or finished."""
+    """One run, which has no record until it starts."""
 
-    point: Point
     folder: str
-    config: ConfigDict
-    state: str
-    rows: Sequence[Row]
-    record: directory.Record = dataclasses.field(default_factory=dict)
+    values: Values
+    rows: Sequence[Row] = ()
+    record: Record = dataclasses.field(default_factory=dict)
+
+    @functools.cached_property
+    def state(self) -> str:
+        """New, started, diverged or finished."""
+        if not self.record:
+            return "new"
+        return directory.state_of(self.record, self.rows, self.values["steps"])
 
     @property
-    def copied_queries(self) -> float:
-        return self.rows[-1].get("icl/copied_queries", 0.0) if self.rows else 0.0
+    def fingerprint(self) -> str:
+        return self.record.get("data", {}).get("fingerprint", "")
 
     @property
-    def evaluators(self) -> list[str]:
-        keys = self.rows[0] if self.rows else ()
-        return [key.removesuffix("/accuracy") for key in keys if key.endswith("/accuracy")]
+    def data(self) -> str:
+        """Where its own data lay, and what that held."""
+        place = self.record.get("data", {}).get("path") or self.values["data.source"]
+        return f"{place} #{self.fingerprint[:8]}" if self.record else ""
 
-    def curve(self, evaluator: str) -> pd.Series:
-        """Returns accuracy by step; it is empty if the run has none for this evaluator."""
-        key = f"{evaluator}/accuracy"
-        return pd.Series({row["step"]: row[key] for row in self.rows if key in row}, dtype=float)
+    @functools.cached_property
+    def keys(self) -> list[str]:
+        found: Row = {}
+        for row in self.rows:
+            found |= row
+        return [key for key in found if key != "step"]
 
-    def chance(self, evaluator: str) -> float:
-        """What a guess that ignores the query scores."""
-        level = self._chances.get(evaluator)
+    @functools.cached_property
+    def headlines(self) -> list[str]:
+        """The keys of each evaluator's accuracy, or else its loss, and of any further measures."""
+        found = []
+        for key in self.keys:
+            evaluator, _, measure = key.partition("/")
+            has_accuracy = words.key(evaluator) in self.keys
+            minor = measure in curves.DETAILS or (measure == "loss" and has_accuracy)
+            if measure and not minor and "@" not in measure and evaluator != "train":
+                found.append(key)
+        return found
+
+    def curve(self, key: str) -> tuple[np.ndarray, np.ndarray]:
+        """Returns the steps at which the run has a metric, and its values there."""
+        if key not in self._curves:
+            values = np.array([row.get(key) for row in self.rows], float)
+            self._curves[key] = self._steps[~np.isnan(values)], values[~np.isnan(values)]
+        return self._curves[key]
+
+    @functools.cached_property
+    def _curves(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+        return {}
+
+    @functools.cached_property
+    def _steps(self) -> np.ndarray:
+        return np.array([row["step"] for row in self.rows], np.int64)
+
+    def has(self, key: str) -> bool:
+        return key in self.keys and len(self.curve(key)[0]) > 0
+
+    def time(self, steps: Any, unit: str) -> Any:
+        """Converts steps to `steps` or `sequences`."""
+        if unit == "steps":
+            return steps
+        size = self.values["batch_size"]
+        total = size * steps
+        for start, _, new in sorted(s for s in self.values["stages"] if s[1] == "batch_size"):
+            total, size = total + (new - size) * np.maximum(steps - start, 0), new
+        return total
+
+    def chance(self, key: str) -> float:
+        """The accuracy of a guess that ignores the query, if it is known."""
+        level = self._chances.get(words.evaluator(key)) if words.is_accuracy(key) else None
         return math.nan if level is None else level
 
     @functools.cached_property
-    def _chances(self) -> dict[str, float | None]:
-        return migrations.chances(self.config, self.record)
+    def _chances(self) -> Mapping[str, float | None]:
+        if "chances" in self.record:
+            return self.record["chances"]
+        needed = {k: v for k, v in self.values.items() if k.startswith(("data.", "evaluators"))}
+        return _worked_out_chances(tuple(needed.items()))
 
-    def window_mean(self, evaluator: str) -> float:
+    def copies(self, key: str) -> float:
+        """The share of the evaluator's queries that are an item of their own context."""
+        share = f"{words.evaluator(key)}/copied_queries"
+        return float(self.curve(share)[1].max()) if self.has(share) else 0.0
+
+    def window_mean(self, key: str) -> float:
         """The mean over the last fifth of training, which only a finished run has."""
-        curve = self.curve(evaluator)
-        late = curve[5 * curve.index > 4 * self.config.steps]
-        return float(late.mean()) if self.state == "finished" else math.nan
+        steps, values = self.curve(key)
+        late = values[5 * steps > 4 * self.values["steps"]]
+        return float(late.mean()) if self.state == "finished" and len(late) else math.nan
 
-    def summary(self, evaluator: str) -> dict[str, float]:
-        """Emergence is the first evaluation at least halfway from chance to perfect."""
-        curve, chance = self.curve(evaluator), self.chance(evaluator)
+    def emergence(self, key: str) -> float:
+        """The step of the first evaluation at least halfway from chance to perfect."""
+        steps, values = self.curve(key)
+        return next(iter(steps[values >= (1 + self.chance(key)) / 2].tolist()), math.nan)
+
+    def summary(self, key: str) -> dict[str, float]:
+        steps, values = self.curve(key)
+        ended = self.state == "finished" and steps[-1] == self.values["steps"]
         return {
-            "chance": chance,
-            "last_step": curve.index[-1],
-            "final": curve.iloc[-1] if self.state == "finished" else math.nan,
-            "window_mean": self.window_mean(evaluator),
-            "peak": curve.max(),
-            "peak_step": curve.idxmax(),
-            "emergence_step": curve.index[curve >= (1 + chance) / 2].min(),
+            "chance": self.chance(key),
+            "last_step": steps[-1],
+            "final": values[-1] if ended else math.nan,
+            "window_mean": self.window_mean(key),
+            "peak": values.max(),
+            "peak_step": steps[values.argmax()],
+            "emergence_step": self.emergence(key),
+            "lowest": values.min(),
+            "copied_queries": self.copies(key),
         }
 
 
-@dataclasses.dataclass(frozen=True)
-class Study:
-    """A sweep and its results."""
-
-    name: str
-    sweep: Sweep
-    results: Sequence[Result]
-
-    def at(self, point: Point) -> list[Result]:
-        return [result for result in self.results if result.point is point]
+def read(run: RunDir, folder: str) -> Result:
+    """Reads a run's text files, and none of its checkpoints."""
+    record, saved = run.record(), files.read_json(run.path / "config.json")
+    seed = saved.pop("seed")
+    values = {**_completed(json.dumps(saved)), "seed": seed}
+    return Result(folder, values, migrations.rows(record, run.metrics()), record)
 
 
-def collect(workdir: files.PathLike) -> list[Study]:
-    """Reads every sweep in a directory. A single run counts as a sweep of one point."""
-    root = files.as_path(workdir)
-    if (run := RunDir(root)).exists():
-        result = _result(root, Point("run", {}), ".", run.config())
-        sweep = Sweep([result.point], title=root.name, show=result.evaluators)
-        return [Study("run", sweep, [result])]
-    plans = manifests.read_all(root)
-    if not plans:
-        raise UserError(f"{root} is neither a run nor a sweep: {directory.contents(root)}.")
-    return [_study(root, plan) for plan in plans]
+def differing(runs: Sequence[Result]) -> list[str]:
+    """Returns the settings in which runs differ, other than the seed."""
+    keys = dict.fromkeys(key for run in runs for key in run.values if key != "seed")
+    return [key for key in keys if len({run.values.get(key) for run in runs}) > 1]
 
 
-def table(studies: Sequence[Study]) -> pd.DataFrame:
-    """Returns a row for each run and evaluator, and one without numbers for a run that has none."""
-    records = [
-        {**_identity(study, result), "state": result.state, "evaluator": name, **numbers}
-        for study in studies
-        for result in study.results
-        for name, numbers in [(n, result.summary(n)) for n in result.evaluators] or [("", {})]
-    ]
-    numbers = ["chance", "last_step", "final", "window_mean", "peak", "peak_step", "emergence_step"]
-    frame = pd.DataFrame(records)
-    frame = frame.reindex(columns=[*(c for c in frame if c not in numbers), *numbers])
-    return frame.astype({column: "Int64" for column in numbers if column.endswith("_step")})
+@functools.lru_cache(maxsize=16)
+def _completed(config: str) -> Values:
+    """Making a config is slow, and a point's seeds share theirs."""
+    return settings.flatten(settings.restored(json.loads(config)))
 
 
-def curves(studies: Sequence[Study]) -> pd.DataFrame:
-    """Returns every measurement, one to a row."""
-    return pd.DataFrame(
-        {**_identity(study, result), "step": row["step"], "metric": key, "value": value}
-        for study in studies
-        for result in study.results
-        for row in result.rows
-        for key, value in row.items()
-        if key != "step"
-    )
-
-
-def _identity(study: Study, result: Result) -> dict[str, object]:
-    point, seed = result.point.label, result.config.seed
-    return {"sweep": study.name, "point": point, "seed": seed, "folder": result.folder}
-
-
-def _study(root: files.Path, plan: Plan) -> Study:
-    found = [_result(root, m.point, m.folder, m.config) for m in plan.members]
-    return Study(plan.name, plan.sweep, found)
-
-
-def _result(root: files.Path, point: Point, folder: str, config: ConfigDict) -> Result:
-    run = RunDir(root / folder)
-    if not run.exists():
-        return Result(point, folder, config, "new", [])
-    record, holder = run.record(), f"The sweep's {run.path} holds a run"
-    directory.require_same_config(run.config(), config, holder, record, run.reached())
-    # Another sweep that shares this run may have trained it for longer.
-    rows = [row for row in migrations.rows(record, run.metrics()) if row["step"] <= config.steps]
-    return Result(
-        point, folder, config, directory.state_of(record, rows, config.steps), rows, record
-    )
+@functools.lru_cache(maxsize=256)
+def _worked_out_chances(values: tuple[tuple[str, Any], ...]) -> Mapping[str, float | None]:
+    return migrations.chances(settings.restored(dict(values)), {})

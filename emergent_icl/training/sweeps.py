@@ -22,23 +22,37 @@ MOST_RUNS = 100_000
 
 @dataclasses.dataclass(frozen=True)
 class Point:
-    """One config of a sweep. Points of a hyperparameter search share a `group`."""
+    """One config of a sweep.
+
+    Attributes:
+      group: Shared by the points of a hyperparameter search.
+      seeds: The most seeds that it gets, however many the sweep has.
+    """
 
     label: str
     changes: Changes
     group: str = ""
+    seeds: int | None = None
 
 
 @dataclasses.dataclass(frozen=True)
 class Check:
-    """Says that an evaluator's accuracy is higher on one side than on the other.
+    """Says that a metric is higher on one side than on the other.
 
-    A side is a point's label, a group (its best point stands for it) or a fixed accuracy.
+    A side is a point's label, a group (its best point stands for it) or a fixed number.
+
+    Attributes:
+      evaluator: A metric's key, such as `icl/loss`. A bare `icl` means `icl/accuracy`.
+      margin: The least difference that counts: 0.05 between points, and 0 against a number.
+      reaches: Compare the times at which runs first cross this level, so that `higher` is later.
+        The margin is then a share of the earlier time.
     """
 
     evaluator: str
     higher: str | float
     lower: str | float
+    margin: float | None = None
+    reaches: float | None = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -47,9 +61,14 @@ class Sweep:
 
     Attributes:
       axis: What the points' labels are values of.
-      show: The evaluators to plot.
+      show: The metrics to plot, named as in a `Check`.
       bars: Plot each point's mean over the last fifth of training, in place of curves.
       claim: What the checks, all together, establish.
+      time: What curves and `reaches` count: `steps` or `sequences`.
+      log_time: Draw time on a logarithmic axis.
+      facet: A setting whose values each get a row of curves.
+      published: Someone else's values, by a point's label or group and then by metric.
+      source: Whose they are, and how they were measured.
     """
 
     points: Sequence[Point]
@@ -60,6 +79,11 @@ class Sweep:
     bars: bool = False
     claim: str = ""
     checks: Sequence[Check] = ()
+    time: str = "steps"
+    log_time: bool = False
+    facet: str = ""
+    published: Mapping[str, Mapping[str, float]] = dataclasses.field(default_factory=dict)
+    source: str = ""
 
 
 # Users add their own sweeps here. They apply to any config.
@@ -78,11 +102,17 @@ def grid(axes: Mapping[str, Sequence[Any]], **fields: Any) -> Sweep:
 
 
 def named(names: Sequence[str], recipe: str) -> dict[str, Sweep]:
-    paper = importlib.import_module("emergent_icl.configs.sweeps").get_sweeps(recipe)
+    shipped = importlib.import_module("emergent_icl.configs.sweeps")
+    paper = shipped.get_sweeps(recipe)
     studies = importlib.import_module("emergent_icl.configs.studies").get_sweeps()
     known = {**paper, **studies, **SWEEPS}
     chosen: dict[str, Sweep] = {}
     for name in (name.strip() for listed in names for name in listed.split(",")):
+        require(
+            paper or name in known or name not in ("all", *shipped.MAKERS),
+            f"--sweep={name} is the paper's, and needs a config that builds on "
+            f"{', '.join(shipped.BASES)}, not {recipe}.",
+        )
         chosen |= paper if name == "all" else {name: choose(known, name, "--sweep")}
     return chosen
 
@@ -141,7 +171,8 @@ def plan(
         identity = {key: new for key, (_, new) in settings.differences(config, full).items()}
         identity["steps"] = {**sweep.base, **point.changes}.get("steps", recipe.steps)
         home = f"runs/{_folder(identity)}"
-        members += [Member(point, home, full, config.seed + index) for index in range(seeds)]
+        count = min(seeds, point.seeds or seeds)
+        members += [Member(point, home, full, config.seed + index) for index in range(count)]
     measured = set(members[0].shared.evaluators)
     needed = {check.evaluator.partition("/")[0] for check in sweep.checks} - {"train"}
     if unmeasured := needed - measured:
@@ -156,15 +187,36 @@ def _check(name: str, sweep: Sweep, config: ConfigDict, seeds: int, insisted: Ch
     most = MOST_RUNS // len(labels)
     require(1 <= seeds <= most, f"--seeds={seeds} must be between 1 and {most:,} for sweep {name}.")
     settings.check_ranges({"seed": config.seed + seeds - 1, "recipe": config.recipe})
-    sides = {*labels, *(point.group for point in sweep.points)}
-    for side in (side for check in sweep.checks for side in (check.higher, check.lower)):
-        require(not isinstance(side, str) or side in sides, f"Sweep {name} has no point {side!r}.")
+    _check_description(name, sweep)
     varied = {key for point in sweep.points for key in point.changes}
     require("seed" not in varied, f"Sweep {name} cannot vary seed. Use --seeds and --config.seed.")
     for key in sorted(varied & set(insisted)):
         raise UserError(f"Sweep {name} varies {key}, so --config.{key} would be ignored. Drop it.")
     if replaced := sorted(varied & settings.chosen(config)):
         tell(f"Sweep {name} varies {', '.join(replaced)}, in place of your config's value.")
+
+
+def _check_description(name: str, sweep: Sweep) -> None:
+    """Refuses now what `report` could not use once the runs are paid for."""
+    choose(dict.fromkeys(("steps", "sequences")), sweep.time, f"Sweep {name}: time")
+    require(not isinstance(sweep.show, str), f"Sweep {name} needs show=({sweep.show!r},).")
+    if sweep.facet:
+        settings.require_setting(sweep.facet)
+    for point in sweep.points:
+        require(
+            point.seeds is None or point.seeds >= 1,
+            f"Sweep {name}, point {point.label}: seeds={point.seeds} must be 1 or more.",
+        )
+    known = {text for point in sweep.points for text in (point.label, point.group) if text}
+    for check in sweep.checks:
+        sides = (check.higher, check.lower)
+        require(any(side in known for side in sides), f"Sweep {name} has no point in {sides}.")
+        require((check.margin or 0) >= 0, f"Sweep {name}: margin={check.margin} must be 0 or more.")
+        for side in sides:
+            if isinstance(side, str):
+                require(side in known, f"Sweep {name} has no point {side!r}.")
+            elif check.reaches is not None:
+                require(side > 0, f"Sweep {name}: a time of {side} {sweep.time} must be above 0.")
 
 
 def _folder(identity: Changes) -> str:

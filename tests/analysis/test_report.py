@@ -10,7 +10,7 @@ import pytest
 from scipy import stats
 
 from emergent_icl import files
-from emergent_icl.analysis import demo, frequencies, results, verdicts
+from emergent_icl.analysis import demo, frequencies, studies, verdicts
 from emergent_icl.runs.directory import RunDir
 from emergent_icl.runs.recorder import Recorder
 from emergent_icl.training import manifests, sweeps
@@ -40,7 +40,7 @@ def invent(root, curves, sweep=SWEEP):
             for step, value in enumerate(values, 1)
         ]
         files.write(run.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-    return results.collect(root)[0]
+    return studies.collect(root)[0]
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_report_of_an_unfinished_sweep(tmp_path, capsys):
     assert table["point"][0] == f"'{label}"
     page = (tmp_path / "report/index.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page
-    assert re.findall(r'(?:src|href)="([^#]{5})', page) == ["data:"] * 3
+    assert re.findall(r'(?:src|href)="([^#]{5})', page) == ["data:"] * 4
     for name in ("s", "s.marginals", "corpus.words"):
         assert (tmp_path / f"report/{name}.pdf").read_bytes().startswith(b"%PDF")
 
