@@ -1,6 +1,6 @@
-"""The six experiments of Chan et al. 2022, at the paper's scale and at the quick recipe's.
+"""The six experiments of Chan et al. 2022, at the scale of `paper`, `small` or `quick`.
 
-    emergent-icl sweep --config=quick --sweep=all --seeds=3 --parallel=2 --workdir=runs/all
+    emergent-icl sweep --config=small --sweep=all --seeds=3 --workdir=runs/all
     emergent-icl report --workdir=runs/all
 
 docs/results.md gives the cost, the results, and which values are the paper's and which ours.
@@ -10,6 +10,7 @@ import dataclasses
 
 import numpy as np
 
+from emergent_icl.configs import published
 from emergent_icl.training.sweeps import Check, Point, Sweep, grid
 
 _AUGMENTED = {"data.augment": True, "data.num_classes": 12_800, "data.holdout_classes": 184}
@@ -17,6 +18,7 @@ _AUGMENTED = {"data.augment": True, "data.num_classes": 12_800, "data.holdout_cl
 _EVALUATORS = ("icl", "icl_any_labels", "iwl", "iwl_common", "iwl_rare", "iwl_top10")
 BASES = {
     "paper": {"evaluators": _EVALUATORS, "checkpoint_every": 20_000},
+    "small": {"evaluators": _EVALUATORS},
     # Half the recipe's rate: in-context learning comes later, and lasts with fewer classes.
     "quick": {
         "evaluators": _EVALUATORS,
@@ -24,19 +26,21 @@ BASES = {
         "optimizer.learning_rate": 1e-3,
     },
 }
+# With 12,800 classes, the small model leaves chance only near the end of its usual 6,000 steps.
+_LONGER = {"small": {"steps": 10_000}}
 
 
 def get_sweeps(recipe: str) -> dict[str, Sweep]:
     if recipe not in BASES:
         return {}
-    sweeps = {name: make(quick=recipe == "quick") for name, make in MAKERS.items()}
+    sweeps = {name: make(recipe) for name, make in MAKERS.items()}
     return {
         name: dataclasses.replace(sweep, base={**BASES[recipe], **sweep.base})
         for name, sweep in sweeps.items()
     }
 
 
-def burstiness(quick: bool) -> Sweep:
+def burstiness(recipe: str) -> Sweep:
     return grid(
         {"data.p_bursty": (0.0, 0.5, 0.9, 1.0)},
         base={"data.num_classes": 1_600},
@@ -44,16 +48,19 @@ def burstiness(quick: bool) -> Sweep:
         axis="Share of bursty sequences",
         claim="Burstiness raises in-context learning and lowers in-weights learning.",
         checks=[Check("icl", "1", "0"), Check("iwl", "0", "1")],
+        published=published.BURSTINESS,
+        source=published.SOURCE,
     )
 
 
-def classes(quick: bool) -> Sweep:
+def classes(recipe: str) -> Sweep:
     return Sweep(
         [
             Point("100", {"data.num_classes": 100}),
             Point("1,600", {"data.num_classes": 1_600}),
             Point("12,800", _AUGMENTED),
         ],
+        base=_LONGER.get(recipe, {}),
         title="Number of classes (Figure 3)",
         axis="Training classes",
         claim="More classes raise in-context learning and lower in-weights learning.",
@@ -62,69 +69,96 @@ def classes(quick: bool) -> Sweep:
             Check("icl", "12,800", "1,600"),
             Check("iwl", "100", "12,800"),
         ],
+        published=published.CLASSES,
+        source=published.SOURCE,
     )
 
 
-def polysemy(quick: bool) -> Sweep:
+def polysemy(recipe: str) -> Sweep:
+    # With one label each, the smaller recipes' own data leaves `icl` no room to rise.
+    bases = {"quick": {"data.num_classes": 400, "steps": 6_000}, "small": {"data.exemplars": 1}}
     return grid(
         {"data.labels_per_class": (1, 2, 5, 10)},
-        base={"data.num_classes": 400, "steps": 6_000} if quick else {},
+        base=bases.get(recipe, {}),
         title="Labels per class (Figure 4)",
         axis="Labels per class",
         show=("icl", "icl_any_labels", "iwl"),
         claim="More labels per class raise in-context learning.",
         checks=[Check("icl", "10", "1"), Check("icl_any_labels", "10", "1")],
+        published=published.POLYSEMY,
+        source=published.SOURCE,
     )
 
 
-def variation(quick: bool) -> Sweep:
-    noises = (0.0, 0.1, 0.2) if quick else (0.0, 0.1, 0.5)
-    points = [
+def variation(recipe: str) -> Sweep:
+    """Checks are at the usual burstiness. The other two rows of the figure have fewer seeds."""
+    strong = {"paper": 0.5, "small": 0.3, "quick": 0.2}[recipe]
+    noises = (0.0, 0.1, strong)
+    usual = [
         *(Point(f"1, noise {n:g}", {"data.exemplars": 1, "data.noise": n}) for n in noises),
         Point("all 20", {"data.exemplars": 0, "data.noise": 0.0}),
     ]
-    still, _, noisy, drawn = (point.label for point in points)
+    still, _, noisy, drawn = (point.label for point in usual)
+    rows = {0.9: usual}
+    claim = "Pixel noise raises in-context learning; noise and different drawings both lower"
+    checks = [Check("icl", noisy, still), Check("iwl", still, noisy), Check("iwl", still, drawn)]
+    if recipe != "quick":
+        seeds = 1 if recipe == "small" else 3
+        rows |= {share: [_at_burstiness(p, share, seeds) for p in usual] for share in (0.5, 1.0)}
+        claim = "Pixel noise and different drawings each raise in-context learning and lower"
+        checks.insert(1, Check("icl", drawn, still))
+    stand_in = "" if strong == 0.5 else f" Its noise of 0.5 stands beside our {strong:g}."
     return Sweep(
-        points,
-        base={"data.num_classes": 3_200} if quick else {},
+        [point for row in rows.values() for point in row],
+        base={"data.num_classes": 3_200} if recipe == "quick" else {},
         title="Within-class variation (Figure 5)",
         axis="Exemplars per class",
-        claim="Pixel noise raises in-context learning; noise and different drawings both lower "
-        "in-weights learning.",
-        checks=[Check("icl", noisy, still), Check("iwl", still, noisy), Check("iwl", still, drawn)],
+        facet="data.p_bursty" if len(rows) > 1 else "",
+        claim=f"{claim} in-weights learning.",
+        checks=checks,
+        published={
+            point.label: {"icl": icl, "iwl": iwl}
+            for share, row in rows.items()
+            for point, (icl, iwl) in zip(row, published.VARIATION[share])
+        },
+        source=published.SOURCE + stand_in,
     )
 
 
-def zipf(quick: bool) -> Sweep:
-    # The quick model has too few steps to memorise a hundred classes of 20 drawings.
-    frequent = "iwl_top10" if quick else "iwl_common"
+def _at_burstiness(point: Point, share: float, seeds: int) -> Point:
+    changes = {**point.changes, "data.p_bursty": share}
+    return Point(f"{point.label}, burstiness {share:g}", changes, seeds=seeds)
+
+
+def zipf(recipe: str) -> Sweep:
+    """The final paper calls the top 10 classes common, and its first version the top 100."""
+    quick = recipe == "quick"
     exponents = (0.0, 0.5, 1.0, 2.0, 3.0) if quick else (0.0, 0.5, 1.0, 1.5, 2.0, 3.0)
     return grid(
         {"data.zipf_exponent": exponents},
-        base=_AUGMENTED,
+        base=_AUGMENTED | _LONGER.get(recipe, {}),
         title="Zipfian skew (Figure 6)",
         axis="Zipf exponent",
         show=("icl", "icl_any_labels", "iwl_top10", "iwl_common", "iwl_rare"),
         bars=True,
-        claim="Skew lowers in-context learning and lets common classes, but never rare ones, be "
-        "memorised; at exponent 1 one model does both.",
+        claim="Skew lowers in-context learning and lets the ten commonest classes, but never rare "
+        "ones, be memorised; at exponent 1 one model does both.",
         checks=[
             Check("icl", "0", "3"),
             Check("icl_any_labels", "0", "3"),
-            Check("iwl_common", "1", "0"),
+            Check("iwl_top10", "1", "0"),
             Check("icl", "1", 0.75),
-            Check(frequent, "1", 0.5),
+            Check("iwl_top10", "1", 0.5),
             *(Check("iwl_rare", 0.05, f"{exponent:g}") for exponent in exponents),
         ],
+        published=published.ZIPF,
+        source=published.ZIPF_SOURCE,
     )
 
 
-def architecture(quick: bool) -> Sweep:
-    """Every core gets the same log-uniform draws of the learning rate and the warm-up."""
-    draws, depths = (3, (2,)) if quick else (15, (2, 12))
-    low, high = ((1e-3, 100), (1e-2, 1_000)) if quick else ((1e-5, 1), (0.1, 10_000))
-    drawn = np.exp(np.random.default_rng(0).uniform(np.log(low), np.log(high), (draws, 2)))
-    pairs = [(float(f"{rate:.2g}"), round(warmup)) for rate, warmup in drawn]
+def architecture(recipe: str) -> Sweep:
+    """Every core gets the same learning rates and warm-ups."""
+    depths = (2, 12) if recipe == "paper" else (2,)
     points = [
         Point(
             f"{core} x{layers}, rate {rate:g}, warm-up {warmup}",
@@ -138,21 +172,45 @@ def architecture(quick: bool) -> Sweep:
         )
         for layers in depths
         for core in ("transformer", "lstm", "rnn")
-        for rate, warmup in pairs
+        for rate, warmup in _search(recipe)
     ]
-    recurrent = [(f"{core} x{layers}", layers) for layers in depths for core in ("lstm", "rnn")]
+    rivals = [(f"transformer x{n}", f"{core} x{n}") for n in depths for core in ("lstm", "rnn")]
+    claim = (
+        "Within our search of rates and warm-ups, and at this length of training, a transformer "
+        "learns in context where recurrent cores of its depth and width stay near chance"
+    )
+    checks = [
+        *(Check("icl", transformer, recurrent) for transformer, recurrent in rivals),
+        *(Check("icl", 0.6, recurrent) for _, recurrent in rivals),
+    ]
+    if recipe != "quick":  # Figure 8: "similar or slightly higher".
+        claim += ", and it learns about as much in weights, or more"
+        checks += [Check("iwl", *pair, margin=-0.05) for pair in rivals]
     return Sweep(
         points,
-        base={"data.num_classes": 3_200, "steps": 5_000} if quick else {},
+        base={"data.num_classes": 3_200, "steps": 5_000} if recipe == "quick" else {},
         title="Architecture (Figures 7 and 8)",
         axis="Core and layers",
-        claim="A transformer learns in context where recurrent cores of its depth and width stay "
-        "near chance.",
-        checks=[
-            *(Check("icl", f"transformer x{layers}", group) for group, layers in recurrent),
-            *(Check("icl", 0.6, group) for group, _ in recurrent),
-        ],
+        claim=f"{claim}.",
+        checks=checks,
+        published={
+            f"{core} x{layers}": {"icl": peak}
+            for layers in depths
+            for core, peak in published.ARCHITECTURE.items()
+        },
+        source=published.ARCHITECTURE_SOURCE,
     )
+
+
+def _search(recipe: str) -> list[tuple[float, int]]:
+    """Log-uniform draws; for `small`, its own rate and warm-up, and a third of that rate."""
+    if recipe == "small":
+        return [(1e-3, 500), (3e-3, 500)]
+    quick = recipe == "quick"
+    low, high = ((1e-3, 100), (1e-2, 1_000)) if quick else ((1e-5, 1), (0.1, 10_000))
+    rng = np.random.default_rng(0)
+    drawn = np.exp(rng.uniform(np.log(low), np.log(high), (3 if quick else 15, 2)))
+    return [(float(f"{rate:.2g}"), round(warmup)) for rate, warmup in drawn]
 
 
 MAKERS = {f.__name__: f for f in (burstiness, classes, polysemy, variation, zipf, architecture)}

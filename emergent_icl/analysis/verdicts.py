@@ -18,7 +18,8 @@ RULE = (
     "by the difference of their means over seeds, with Welch's 90% interval (95% on each side). It "
     "holds if the interval is above 0 and the difference is at least the margin; it fails if the "
     f"interval is below the margin. That is {MARGIN}, or 0 against a fixed number, unless the "
-    "check sets its own. Otherwise, or with runs unfinished or on different data, or with under "
+    "check sets its own. A margin below 0 allows a shortfall, and the interval need only be above "
+    "it. Otherwise, or with runs unfinished or on different data, or with under "
     "two seeds on a side, it is open. A check on time to learn does the same on logarithms, and "
     "gives a ratio. A run that never gets there counts at its last evaluation, and only where any "
     "later time would point the same way. Diverged runs are left out, and a group is represented "
@@ -116,7 +117,7 @@ def compare(
         reach = _reach([np.array(side.values) for side in measured])
         low, high, equal = difference - reach, difference + reach, 0
     outcome = "open"
-    if low > equal and difference >= equal + margin and not lower.censored:
+    if low > equal + min(margin, 0) and difference >= equal + margin and not lower.censored:
         outcome = "holds"
     elif high < equal + margin and not higher.censored:
         outcome = "fails"

@@ -44,6 +44,7 @@ class Check:
     Attributes:
       evaluator: A metric's key, such as `icl/loss`. A bare `icl` means `icl/accuracy`.
       margin: The least difference that counts: 0.05 between points, and 0 against a number.
+        One below 0 says that `higher` is at most that much lower.
       reaches: Compare the times at which runs first cross this level, so that `higher` is later.
         The margin is then a share of the earlier time.
     """
@@ -211,7 +212,6 @@ def _check_description(name: str, sweep: Sweep) -> None:
     for check in sweep.checks:
         sides = (check.higher, check.lower)
         require(any(side in known for side in sides), f"Sweep {name} has no point in {sides}.")
-        require((check.margin or 0) >= 0, f"Sweep {name}: margin={check.margin} must be 0 or more.")
         for side in sides:
             if isinstance(side, str):
                 require(side in known, f"Sweep {name} has no point {side!r}.")
