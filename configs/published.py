@@ -6,8 +6,8 @@ Each is given under the label that the point has in sweeps.py.
 Values = dict[str, dict[str, float]]
 
 SOURCE = (
-    "Chan et al. 2022 (NeurIPS version), read from its figures at step 500,000 to about 0.02, for "
-    "the full-size model and data. Its figures differ from each other by up to 0.2."
+    "Chan et al. 2022 (final version), read from its figures at step 500,000, for its full-size "
+    "model and data. Allow 0.1 either way."
 )
 
 BURSTINESS: Values = {
@@ -39,7 +39,7 @@ ZIPF: Values = {
 ZIPF_SOURCE = f"{SOURCE} Figure 6 gives means over steps 400,000 to 500,000."
 ARCHITECTURE = {"transformer": 0.85, "lstm": 0.58, "rnn": 0.58}
 ARCHITECTURE_SOURCE = (
-    "Chan et al. 2022 (NeurIPS version), read from Figure 7. These are peaks within 500,000 steps "
+    "Chan et al. 2022 (final version), read from Figure 7. These are peaks within 500,000 steps "
     "of the full-size model, at either depth: that of the best transformer, and the level that no "
     "recurrent run passes."
 )

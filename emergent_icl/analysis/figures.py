@@ -1,6 +1,5 @@
 """A study's learning curves."""
 
-import collections
 import dataclasses
 import math
 from collections.abc import Sequence
@@ -11,12 +10,13 @@ from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
 from emergent_icl.analysis import layout, marks, verdicts, words
+from emergent_icl.analysis.crossings import Crossing
 from emergent_icl.analysis.layout import Axis
 from emergent_icl.analysis.results import Result
 from emergent_icl.analysis.studies import Pool, Study
 from emergent_icl.runs import plots
 
-MOST_FACETS = 12
+_MOST_FACETS = 12
 _MOST_NAMES = 40
 
 
@@ -33,7 +33,7 @@ class Lines:
 def draw(study: Study) -> plots.Figure | None:
     """Returns a panel for each metric shown, or None if there is nothing, or too much, to draw."""
     lines = _lines(study)
-    if not study.shown or len(lines.facets) > MOST_FACETS:
+    if not study.shown or len(lines.facets) > _MOST_FACETS:
         return None
     names = list(dict.fromkeys(lines.names.values()))
     styles = dict(zip(names, layout.styles(len(names), lines.in_order)))
@@ -43,16 +43,12 @@ def draw(study: Study) -> plots.Figure | None:
         for ax, key in zip(row, study.shown):
             marks.metric_axis(ax, key, heading)
             _panel(ax, study, key, pools, looks)
-            _notes(ax, study, key, pools, lines)
+            notes = [marks.notes(study, key, pool, len(pool.having(key))) for pool in pools]
+            marks.footnote(ax, [(lines.names[p.label], own) for p, own in zip(pools, notes)])
     handles = [Line2D([], [], label=name, markersize=4, **styles[name]) for name in names]
-    if not 1 < len(names) <= _MOST_NAMES:
-        handles = []
-    if study.sweep.published:
-        handles.append(marks.published_handle())
-    if handles:
-        marks.legend(figure, handles, lines.title)
-    figure.suptitle(words.drawn(layout.heading(study)), fontsize=11, wrap=True)
-    return figure
+    return marks.finish(
+        figure, study, handles if 1 < len(names) <= _MOST_NAMES else (), lines.title
+    )
 
 
 def caption(study: Study) -> str:
@@ -100,9 +96,11 @@ def _panel(
                 _band(ax, [run], key, unit, look | {"linewidth": 0.9, "alpha": 0.8})
         elif pool.having(key):
             _band(ax, pool.having(key), key, unit, look)
-        _crossings(ax, study, key, pool, look["color"])
         if not math.isnan(value := study.published(pool, key)):
             published.add((value, look["color"]))
+    for crossing in verdicts.crossings_of(study):
+        if crossing.key == key:
+            _crossings(ax, crossing, pools, looks)
     _time_axis(ax, study, [run for pool in pools for run in pool.having(key)])
     for level in marks.chances(pools, key):
         ax.axhline(level, **marks.CHANCE)
@@ -129,13 +127,14 @@ def _band(ax: Axes, runs: Sequence[Result], key: str, unit: str, look: dict[str,
         ax.fill_between(times, low, high, color=look["color"], alpha=0.2, linewidth=0)
 
 
-def _crossings(ax: Axes, study: Study, key: str, pool: Pool, color: Any) -> None:
-    checks = {c.reaches: c for c in study.sweep.checks if words.key(c.evaluator) == key}
-    for crossing in filter(None, (verdicts.crossing_of(study, c) for c in checks.values())):
-        bounds = map(crossing.bounds, pool.having(key))
+def _crossings(
+    ax: Axes, crossing: Crossing, pools: Sequence[Pool], looks: Sequence[dict[str, Any]]
+) -> None:
+    ax.axhline(crossing.level, color="0.6", linestyle=":", linewidth=0.8, zorder=0)
+    for pool, look in zip(pools, looks):
+        bounds = map(crossing.bounds, pool.having(crossing.key))
         times = [earliest for earliest, latest in bounds if earliest == latest]
-        ax.axhline(crossing.level, color="0.6", linestyle=":", linewidth=0.8, zorder=0)
-        ax.plot(times, np.full(len(times), crossing.level), "|", color=color, markersize=9)
+        ax.plot(times, np.full(len(times), crossing.level), "|", color=look["color"], markersize=9)
 
 
 def _time_axis(ax: Axes, study: Study, runs: Sequence[Result]) -> None:
@@ -148,18 +147,3 @@ def _time_axis(ax: Axes, study: Study, runs: Sequence[Result]) -> None:
     for run in {(run.values["stages"], run.time(1, unit)): run for run in runs}.values():
         starts = [stage[0] for stage in run.values["stages"] if stage[0] < run.values["steps"]]
         plots.mark_stages(ax, [(run.time(start, unit),) for start in starts])
-
-
-def _notes(ax: Axes, study: Study, key: str, pools: Sequence[Pool], lines: Lines) -> None:
-    """Says under a panel which lines have copied queries, or fewer seeds."""
-    named: dict[str, dict[str, None]] = collections.defaultdict(dict)
-    for pool in pools:
-        seeds = layout.fewer_seeds(study, len(pool.having(key)))
-        for note in filter(None, (words.copies(pool.copies(key)), seeds)):
-            named[note][lines.names[pool.label]] = None
-    every = {lines.names[pool.label] for pool in pools}
-    notes = [
-        note if names.keys() == every else f"{note}: {' | '.join(names)}"
-        for note, names in named.items()
-    ]
-    marks.footnote(ax, notes)

@@ -100,7 +100,7 @@ def facets(pools: Sequence[Pool], by: Sequence[Axis]) -> dict[str, list[Pool]]:
     """Groups pools by their values on some axes, in order, under a heading that names those."""
     found: dict[str, list[Pool]] = {}
     for pool in sorted(pools, key=lambda pool: [axis.index(pool) for axis in by]):
-        names = (f"{words.setting(a.key)} {words.value(pool.values.get(a.key))}" for a in by)
+        names = (f"{words.setting(a.key)}: {words.value(pool.values.get(a.key))}" for a in by)
         found.setdefault(", ".join(names), []).append(pool)
     return found
 
@@ -128,12 +128,6 @@ def heading(study: Study) -> str:
 def axis_label(study: Study) -> str:
     keys = study.sweep.axis.split(", ")
     return ", ".join(words.setting(key) if key in study.varied else key for key in keys)
-
-
-def fewer_seeds(study: Study, count: int) -> str:
-    if not 0 < count < study.seeds:
-        return ""
-    return "1 seed" if count == 1 else f"{count} seeds"
 
 
 def _follows(axis: Axis, other: Axis, study: Study) -> bool:

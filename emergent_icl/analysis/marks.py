@@ -10,8 +10,8 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.lines import Line2D
 
-from emergent_icl.analysis import words
-from emergent_icl.analysis.studies import Pool
+from emergent_icl.analysis import layout, words
+from emergent_icl.analysis.studies import Pool, Study
 from emergent_icl.runs import plots
 
 PUBLISHED: dict[str, Any] = {
@@ -24,10 +24,6 @@ PUBLISHED: dict[str, Any] = {
     "zorder": 4,
 }
 CHANCE: dict[str, Any] = {"color": "0.45", "linestyle": (0, (4, 3)), "linewidth": 0.8, "zorder": 1}
-
-
-def published_handle() -> Line2D:
-    return Line2D([], [], color="black", label="Published", **PUBLISHED)
 
 
 def metric_axis(ax: Axes, key: str, heading: str = "") -> None:
@@ -66,27 +62,42 @@ def references(ax: Axes, key: str, pools: Sequence[Pool], colors: Sequence[Any])
         beside = [other for other, level in labelled if abs(mean - level) < near]
         if name not in beside:
             labelled.append((name, mean))
-            place, where = (1 - 0.3 * len(beside), mean), ax.get_yaxis_transform()
-            ax.text(*place, words.drawn(name), transform=where, ha="right", va="bottom", size=8)
+            place, where = (0.02 + 0.3 * len(beside), mean), ax.get_yaxis_transform()
+            ax.text(*place, words.drawn(name), transform=where, va="bottom", size=8)
 
 
-def legend(figure: plots.Figure, handles: Sequence[Line2D], title: str = "") -> None:
+def finish(
+    figure: plots.Figure, study: Study, handles: Sequence[Line2D] = (), title: str = ""
+) -> plots.Figure:
+    """Adds the heading, and a legend that says whose the published values are."""
+    figure.suptitle(words.drawn(layout.heading(study)), fontsize=11, wrap=True)
+    above = [title] if handles else []
+    if study.sweep.published:
+        credit = f"◇ Published: {study.sweep.source}"
+        above = [*textwrap.wrap(credit, int(15 * figure.get_figwidth())), *above]
+    if above:
+        legend(figure, handles, "\n".join(above))
+    return figure
+
+
+def legend(figure: plots.Figure, handles: Sequence[Line2D], title: str) -> None:
     """Goes below the panels, and makes room for itself."""
     labels = [words.drawn(str(handle.get_label())) for handle in handles]
-    fitting = int(13 * figure.get_figwidth()) // (7 + max(map(len, labels)))
-    rows = math.ceil(len(labels) / max(1, fitting))
-    figure.set_figheight(figure.get_figheight() + 0.2 * rows)
-    figure.set_figwidth(max(figure.get_figwidth(), (7 + max(map(len, labels))) / 13))
-    figure.legend(
+    inches = (7 + max(map(len, labels), default=0)) / 13
+    rows = math.ceil(len(labels) / max(1, figure.get_figwidth() // inches))
+    figure.set_figheight(figure.get_figheight() + 0.18 * (rows + title.count("\n")))
+    figure.set_figwidth(max(figure.get_figwidth(), inches))
+    box = figure.legend(
         handles,
         labels,
         title=words.drawn(title),
         loc="outside lower center",
-        ncols=math.ceil(len(labels) / rows),
+        ncols=math.ceil(len(labels) / rows) if rows else 1,
         frameon=False,
         fontsize=9,
-        title_fontsize=9,
+        title_fontsize=8.5,
     )
+    box.get_title().set_multialignment("center")
 
 
 def panels(keys: Sequence[str], facets: int = 1) -> tuple[plots.Figure, list[list[Axes]]]:
@@ -99,9 +110,25 @@ def panels(keys: Sequence[str], facets: int = 1) -> tuple[plots.Figure, list[lis
     return figure, blocks[:, : len(keys)].tolist()
 
 
-def footnote(ax: Axes, notes: Sequence[str]) -> None:
-    if notes:
-        text = words.drawn("\n".join(textwrap.fill(note, 52) for note in notes))
-        ax.annotate(
-            text, (0.5, -0.3), xycoords=ax.xaxis.label, ha="center", va="top", size=8, color="0.25"
-        )
+def notes(study: Study, key: str, pool: Pool, seeds: int) -> list[str]:
+    """What to know about a number that rests on so many seeds."""
+    found = [words.copies(pool.copies(key))]
+    if seeds < study.seeds:
+        found.append({0: "no result", 1: "1 seed"}.get(seeds, f"{seeds} seeds"))
+    return [note for note in found if note]
+
+
+def footnote(ax: Axes, named: Sequence[tuple[str, Sequence[str]]]) -> None:
+    """Writes each note under a panel once, with the names that it is true of, unless of all."""
+    names: dict[str, dict[str, None]] = collections.defaultdict(dict)
+    for name, own in named:
+        for note in own:
+            names[note][name.replace(" ", "\N{NO-BREAK SPACE}")] = None
+    lines = []
+    for note, some in names.items():
+        everywhere = all(note in own for _, own in named)
+        line = note if everywhere else f"{note} at {'; '.join(some)}"
+        lines += textwrap.wrap(line, 52, max_lines=4, placeholder=" ...")
+    if lines:
+        text, place = words.drawn("\n".join(lines)), {"ha": "center", "va": "top"}
+        ax.annotate(text, (0.5, -0.3), xycoords=ax.xaxis.label, size=8, color="0.25", **place)

@@ -3,7 +3,6 @@
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from matplotlib import ticker
@@ -24,7 +23,7 @@ PHASES = (
     "A cell is the mean over seeds and the last fifth of training, and is grey until a run "
     "finishes. On a colour bar, dashes mark chance."
 )
-MOST_MAPS = 36
+_MOST_MAPS = 36
 _MOST_NUMBERED = 8
 
 
@@ -40,7 +39,7 @@ def bars(study: Study) -> plots.Figure | None:
         ax.set_xticks(places, list(map(words.drawn, labels)))
         ax.set(xlim=(-0.6, len(pools) - 0.4), xlabel=words.drawn(layout.axis_label(study)))
         _seeds(ax, study, key, pools, places, spread=0.25)
-    return _finished(figure, study)
+    return marks.finish(figure, study)
 
 
 def trend(study: Study) -> plots.Figure | None:
@@ -60,7 +59,7 @@ def trend(study: Study) -> plots.Figure | None:
             below[0].set_xlim(ax.get_xlim())
         elif below:
             below[0].remove()
-    return _finished(figure, study)
+    return marks.finish(figure, study)
 
 
 def phases(study: Study) -> plots.Figure | None:
@@ -68,7 +67,7 @@ def phases(study: Study) -> plots.Figure | None:
     grid = sorted(layout.grid(study), key=lambda axis: not axis.numeric)
     facets = layout.facets(study.pools, grid[2:])
     keys = [key for key in study.shown if any(pool.scores(key) for pool in study.pools)]
-    if len(grid) < 2 or not keys or len(facets) > MOST_MAPS:
+    if len(grid) < 2 or not keys or len(facets) > _MOST_MAPS:
         return None
     figure, rows = marks.panels(keys, len(facets))
     figure.set_size_inches(figure.get_size_inches() * (1.2, 1.15))
@@ -76,15 +75,7 @@ def phases(study: Study) -> plots.Figure | None:
         for ax, key in zip(row, keys):
             _heat_map(ax, study, key, pools, grid[0], grid[1])
             ax.set_title(words.drawn(f"{words.title(key)}\n{heading}".strip()), fontsize=10)
-    figure.suptitle(words.drawn(layout.heading(study)), fontsize=11, wrap=True)
-    return figure
-
-
-def _finished(figure: plots.Figure, study: Study) -> plots.Figure:
-    if study.sweep.published:
-        marks.legend(figure, [marks.published_handle()])
-    figure.suptitle(words.drawn(layout.heading(study)), fontsize=11, wrap=True)
-    return figure
+    return marks.finish(figure, study)
 
 
 def _seeds(
@@ -102,21 +93,11 @@ def _seeds(
     else:
         ax.plot(places, levels, **marks.CHANCE)
     marks.references(ax, key, pools, ["0.3"] * len(pools))
-    marks.footnote(ax, _footnotes(study, key, pools))
+    marks.footnote(ax, [(pool.label, _notes(study, key, pool)) for pool in pools])
 
 
 def _notes(study: Study, key: str, pool: Pool) -> list[str]:
-    count = len(pool.scores(key))
-    seeds = layout.fewer_seeds(study, count) if count else "no result"
-    return [note for note in (words.copies(pool.copies(key)), seeds) if note]
-
-
-def _footnotes(study: Study, key: str, pools: Sequence[Pool]) -> list[str]:
-    labels: dict[str, list[str]] = {}
-    for pool in pools:
-        for note in _notes(study, key, pool):
-            labels.setdefault(note, []).append(pool.label)
-    return [f"{note}: {' | '.join(named)}" for note, named in labels.items()]
+    return marks.notes(study, key, pool, len(pool.scores(key)))
 
 
 def _emergence(ax: Axes, study: Study, key: str, pools: Sequence[Pool], places: np.ndarray) -> None:
@@ -140,30 +121,34 @@ def _heat_map(ax: Axes, study: Study, key: str, pools: Sequence[Pool], x: Axis, 
     cells = np.full((len(y.values), len(x.values)), np.nan)
     for pool in pools:
         cells[y.index(pool), x.index(pool)] = pool.mean(key)
-    across, up = x.place(ax, "x"), y.place(ax, "y")
+    (across, at_x), (up, at_y) = _cells(ax, x, "x"), _cells(ax, y, "y")
     means = np.ma.masked_invalid([pool.mean(key) for pool in study.pools])
     low, high = (0, 1) if words.is_accuracy(key) else (means.min(), means.max())
-    edges = _edges(ax.xaxis, across), _edges(ax.yaxis, up)
-    mesh = ax.pcolormesh(*edges, cells, vmin=low, vmax=high, edgecolors="white", linewidth=0.3)
-    ax.set(facecolor="0.9", xlim=edges[0][[0, -1]], ylim=edges[1][[0, -1]])
+    mesh = ax.pcolormesh(across, up, cells, vmin=low, vmax=high, edgecolors="white", linewidth=0.3)
+    ax.set(facecolor="0.9", xlim=across[[0, -1]], ylim=up[[0, -1]])
     bar = ax.figure.colorbar(mesh, ax=ax, label=words.drawn(words.measure(key)))
     for level in marks.chances(pools, key):
         bar.ax.axhline(level, **marks.CHANCE | {"color": "white", "linewidth": 1.2})
     if max(cells.shape) > _MOST_NUMBERED:
-        marks.footnote(ax, _footnotes(study, key, [pool for pool in pools if pool.scores(key)]))
+        marks.footnote(ax, [(p.label, _notes(study, key, p)) for p in pools if p.scores(key)])
         return
     for pool in pools:
         if not math.isnan(mean := pool.mean(key)):
-            place = across[x.index(pool)], up[y.index(pool)]
+            place = at_x[x.index(pool)], at_y[y.index(pool)]
             color = "black" if mesh.norm(mean) > 0.6 else "white"
             number = f"{mean:.2f}" if words.is_accuracy(key) else f"{mean:.3g}"
             notes = [note.replace(" copies", "\ncopies") for note in _notes(study, key, pool)]
             text = "\n".join([number, *notes])
-            ax.text(*place, text, ha="center", va="center", size=7 if notes else 8, color=color)
+            size = 7 if notes else 8
+            ax.text(*place, text, ha="center", va="center", size=size, color=color, in_layout=False)
 
 
-def _edges(axis: Any, places: np.ndarray) -> np.ndarray:
-    """Cells meet halfway between their values, on the axis's own scale."""
-    scale = axis.get_transform()
+def _cells(ax: Axes, axis: Axis, side: str) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the edges and middles of cells that meet halfway between values, as drawn."""
+    places = axis.place(ax, side)
+    scale = getattr(ax, f"{side}axis").get_transform()
     drawn = np.pad(scale.transform(places), 1, "reflect", reflect_type="odd")
-    return scale.inverted().transform((drawn[:-1] + drawn[1:]) / 2)
+    edges = (drawn[:-1] + drawn[1:]) / 2
+    return scale.inverted().transform(edges), scale.inverted().transform(
+        (edges[:-1] + edges[1:]) / 2
+    )

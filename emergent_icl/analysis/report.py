@@ -11,6 +11,7 @@ import jinja2
 
 from emergent_icl import files, settings
 from emergent_icl.analysis import (
+    crossings,
     figures,
     frequencies,
     layout,
@@ -21,6 +22,7 @@ from emergent_icl.analysis import (
     verdicts,
     words,
 )
+from emergent_icl.analysis.crossings import Crossing
 from emergent_icl.analysis.studies import Pool, Study
 from emergent_icl.runs import plots
 
@@ -107,6 +109,7 @@ def _save(folder: files.Path, name: str, figure: plots.Figure | None) -> str:
 
 def _describe(study: Study, keys: Sequence[str]) -> dict[str, Any]:
     compared = verdicts.comparisons(study)
+    timed, pools = verdicts.crossings_of(study), layout.ordered(study) if study.shown else []
     states = collections.Counter(run.state for run in study.runs)
     return {
         "name": study.name,
@@ -119,13 +122,14 @@ def _describe(study: Study, keys: Sequence[str]) -> dict[str, Any]:
         "split": [pool.label for pool in study.pools if pool.variant],
         "copied": any(run.copies(key) for run in study.runs for key in run.headlines),
         "axis": layout.axis_label(study),
-        "points": [_point(study, pool) for pool in layout.ordered(study)] if study.shown else [],
+        "points": [_point(study, pool, timed) for pool in pools],
+        "crossings": timed,
         "settings": _settings(study),
         "runs": list(tables.run_lines(study, keys)),
     }
 
 
-def _point(study: Study, pool: Pool) -> dict[str, Any]:
+def _point(study: Study, pool: Pool, timed: Sequence[Crossing]) -> dict[str, Any]:
     cells = [
         {
             "metric": words.short(key),
@@ -137,7 +141,11 @@ def _point(study: Study, pool: Pool) -> dict[str, Any]:
         for key in study.shown
     ]
     finished = sum(run.state == "finished" for run in pool.runs)
-    return {"label": pool.label, "seeds": finished, "cells": cells}
+    times = [
+        "; ".join(crossings.text(*crossing.bounds(run)) for run in pool.having(crossing.key))
+        for crossing in timed
+    ]
+    return {"label": pool.label, "seeds": finished, "cells": cells, "times": times}
 
 
 def _settings(study: Study) -> list[tuple[str, str, str]]:

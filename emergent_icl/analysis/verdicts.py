@@ -127,16 +127,15 @@ def compare(
 def comparisons(study: Study) -> list[Comparison]:
     found = []
     for check in study.sweep.checks:
-        key, crossing = words.key(check.evaluator), crossing_of(study, check)
+        key, crossing = words.key(check.evaluator), _crossing(study, check)
         higher, lower = (_side(study, key, name, crossing) for name in (check.higher, check.lower))
         found.append(compare(check.evaluator, higher, lower, check.margin, crossing))
     return found
 
 
-def crossing_of(study: Study, check: Check) -> Crossing | None:
-    if check.reaches is None:
-        return None
-    return Crossing.of(study.runs, words.key(check.evaluator), check.reaches, study.sweep.time)
+def crossings_of(study: Study) -> list[Crossing]:
+    found = (_crossing(study, check) for check in study.sweep.checks)
+    return list(dict.fromkeys(filter(None, found)))
 
 
 def verdict(compared: Sequence[Comparison]) -> str:
@@ -144,6 +143,12 @@ def verdict(compared: Sequence[Comparison]) -> str:
     if "fails" in outcomes:
         return "not reproduced"
     return "reproduced" if outcomes == {"holds"} else "inconclusive"
+
+
+def _crossing(study: Study, check: Check) -> Crossing | None:
+    if check.reaches is None:
+        return None
+    return Crossing.of(study.runs, words.key(check.evaluator), check.reaches, study.sweep.time)
 
 
 def _reach(samples: Sequence[np.ndarray]) -> float:

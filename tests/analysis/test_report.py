@@ -1,88 +1,34 @@
-"""Verdicts and reports, from run directories that hold invented accuracies."""
+"""The report's files, and `table`."""
 
-import json
+import os
 import re
 import shutil
 
 import numpy as np
 import pandas as pd
 import pytest
-from scipy import stats
 
-from emergent_icl import files
-from emergent_icl.analysis import demo, frequencies, studies, verdicts
-from emergent_icl.runs.directory import RunDir
-from emergent_icl.runs.recorder import Recorder
-from emergent_icl.training import manifests, sweeps
+import emergent_icl
+from emergent_icl import settings
+from emergent_icl.analysis import demo, frequencies, report, studies
+from emergent_icl.training import sweeps
 from emergent_icl.training.sweeps import Check, Point, Sweep
 from tests import helpers
+from tests.analysis import invented
 
-POINTS = [Point("high", {"data.zipf_exponent": 1.0}), Point("low", {})]
-SWEEP = Sweep(POINTS, claim="High is higher.", checks=[Check("icl", "high", "low")])
-
-
-def invent(root, curves, sweep=SWEEP):
-    """Writes a sweep of 3 seeds. A curve is a level, up to 10 accuracies, "diverged" or None."""
-    plan = sweeps.plan("s", sweep, helpers.tiny({"steps": 10}), seeds=3)
-    manifests.write(files.as_path(root), plan)
-    for member, curve in zip(plan.members, curves, strict=True):
-        if curve is None:
-            continue
-        run = RunDir.at(root / member.folder)
-        recorder = Recorder(run, member.config, lambda: None)
-        recorder.begin({"data": {"fingerprint": "f"}, "chances": {"icl": 0.5}}, {}, None)
-        if curve == "diverged":
-            recorder.mark_diverged(1)
-            continue
-        values = [curve] * 10 if isinstance(curve, float) else curve
-        rows = [
-            {"step": step, "train/loss": 1, "icl/accuracy": value, "icl/open_accuracy": value}
-            for step, value in enumerate(values, 1)
-        ]
-        files.write(run.path / "metrics.jsonl", "".join(json.dumps(row) + "\n" for row in rows))
-    return studies.collect(root)[0]
-
-
-@pytest.mark.parametrize(
-    ("curves", "verdict"),
-    [
-        ([0.9, 0.85, 0.88, 0.5, 0.52, 0.49], "reproduced"),
-        ([0.9, "diverged", 0.88, 0.5, 0.52, 0.49], "reproduced"),
-        ([0.5, 0.52, 0.49, 0.9, 0.85, 0.88], "not reproduced"),
-        ([0.51, 0.511, 0.512, 0.5, 0.501, 0.502], "not reproduced"),  # Certain, but trifling.
-        ([0.5] * 6, "not reproduced"),
-        ([0.99, 0.5, 0.8, 0.5, 0.52, 0.49], "inconclusive"),  # The seeds disagree.
-        ([0.9, 0.85, [0.9] * 9, 0.5, 0.52, 0.49], "inconclusive"),  # Unfinished.
-        ([0.9, "diverged", "diverged", 0.5, 0.52, 0.49], "inconclusive"),
-        ([None] * 6, "inconclusive"),
-    ],
-)
-def test_the_rule_gives_all_three_verdicts(tmp_path, curves, verdict):
-    assert verdicts.verdict(verdicts.comparisons(invent(tmp_path, curves))) == verdict
-
-
-def test_the_interval_is_welchs():
-    high, low = [0.9, 0.7, 0.85], [0.5, 0.52, 0.49, 0.6]
-    found = verdicts.compare("icl", verdicts.Side("", high), verdicts.Side("", low))
-    expected = stats.ttest_ind(high, low, equal_var=False).confidence_interval(0.9)
-    assert found.interval == pytest.approx(tuple(expected))
-
-
-def test_a_group_is_its_best_point_and_a_fixed_accuracy_needs_no_margin(tmp_path):
-    group = [Point(point.label, point.changes, "search") for point in POINTS]
-    sweep = Sweep(group, checks=[Check("icl", "search", 0.78), Check("icl", 0.6, "search")])
-    compared = verdicts.comparisons(invent(tmp_path, [0.5, 0.5, 0.5, 0.8, 0.801, 0.802], sweep))
-    assert [(check.higher.name, check.outcome) for check in compared] == [
-        ("low", "holds"),
-        ("0.6", "fails"),
-    ]
+OLD_SWEEP = helpers.ROOT / "tests/fixtures/sweep1"
 
 
 def test_a_report_of_an_unfinished_sweep(tmp_path, capsys):
     fading = [0.5, 0.7, 0.8, 0.95, 0.9, 0.8, 0.7, 0.7, 0.6, 0.5]
     label = "=1+1 <script>$\\x$"
-    sweep = Sweep([Point(label, POINTS[0].changes), POINTS[1]], checks=[Check("icl", label, "low")])
-    invent(tmp_path, [fading, [0.5, 0.9], "diverged", 0.5, 0.5, None], sweep)
+    sweep = Sweep(
+        [Point(label, {"data.zipf_exponent": 1.0}), Point("low", {})],
+        checks=[Check("icl", label, "low")],
+    )
+    invented.sweep(tmp_path, sweep, [fading, [0.5, 0.9], "diverged", 0.5, 0.5, None])
+    for stray in ("notes.txt", "list.json", ".DS_Store"):
+        (tmp_path / "sweeps" / stray).write_text("[1]")
     (tmp_path / "text.txt").write_text("the cat and the hat")
     assert helpers.call("report", f"--workdir={tmp_path}", f"--corpus={tmp_path}/text.txt") == 0
     assert "s: inconclusive (1 diverged, 3 finished, 1 new, 1 started)" in capsys.readouterr().out
@@ -96,6 +42,7 @@ def test_a_report_of_an_unfinished_sweep(tmp_path, capsys):
     ]
     np.testing.assert_allclose(table[numbers][:4], expected)
     assert table["point"][0] == f"'{label}"
+    assert table["data.zipf_exponent"].tolist() == [1, 1, 1, 0, 0, 0]
     page = (tmp_path / "report/index.html").read_text()
     assert "<script>" not in page and "&lt;script&gt;" in page
     assert re.findall(r'(?:src|href)="([^#]{5})', page) == ["data:"] * 4
@@ -109,6 +56,93 @@ def test_a_report_of_one_run(tiny_run, tmp_path):
     table = pd.read_csv(run / "report/runs.csv").set_index("evaluator")
     assert table["final"]["iwl"] == helpers.metrics(run)[-1]["iwl/accuracy"]
     assert table["chance"].to_dict() == pytest.approx({"icl": 1 / 2, "iwl": 1 / 32})
+
+
+def test_a_sweep_of_the_first_release_reports_and_tables(tmp_path):
+    root = shutil.copytree(OLD_SWEEP, tmp_path / os.fsdecode(b"old[1]\xff"))
+    assert "p_bursty: no claim (4 finished)" in report.write(root).encode().decode()
+    runs = pd.read_csv(root / "report/runs.csv").query("evaluator == 'icl'")
+    columns = ["data.p_bursty", "seed", "chance", "copied_queries"]
+    assert runs[columns].to_numpy().tolist() == [[p, s, 0.5, 1] for p in (0.9, 0) for s in (0, 1)]
+    assert "100% copies" in (root / "report/index.html").read_text()
+    frame = emergent_icl.table(root).set_index(["data.p_bursty", "seed", "step"])
+    assert len(frame) == 12 and set(frame["icl/copied_queries"]) == {1}
+    assert frame["icl/loss"][0.9, 0, 2] == 4.325129616260528
+    curves = pd.read_csv(root / "report/curves.csv").query("metric == 'icl/loss'")
+    np.testing.assert_allclose(sorted(curves["value"]), sorted(frame["icl/loss"]), rtol=1e-12)
+
+
+def test_a_users_own_names_reach_the_report_without_their_plugin(tmp_path, monkeypatch):
+    lies = settings.Setting("data.lies", 0.0, "", None, None, None, "never")
+    monkeypatch.setitem(settings.SETTINGS, "data.lies", lies)
+    check = Check("liar/doubt", "0.5", "0", reaches=0.5)
+    sweep = sweeps.grid({"data.lies": (0.5, 0.0)}, checks=[check])
+
+    def curves(config):
+        start = 7 if config.data.lies else 1
+        doubt = [float(step > start) for step in range(1, 11)]
+        sometimes = [None, 0.7] * 5
+        return {"liar/accuracy": sometimes, "liar/doubt": doubt, "liar/copied_queries": 0.25}
+
+    record = {"settings": {"data.lies": {"default": 0.0, "help": "Share of wrong labels"}}}
+    invented.sweep(tmp_path, sweep, curves, records=dict.fromkeys(range(6), record))
+    monkeypatch.undo()
+    printed = report.write(tmp_path)
+    assert "steps until liar/doubt rises to 0.5: 0.5 (8; 8; 8; 25% copies)" in printed
+    assert "Share of wrong labels" in (tmp_path / "report/index.html").read_text()
+    (line,) = pd.read_csv(tmp_path / "report/verdicts.csv").itertuples()
+    numbers = (line.higher_mean, line.lower_mean, line.ratio, line.higher_copied_queries)
+    assert numbers == pytest.approx((7.5, 1.5, 5, 0.25))
+    runs = pd.read_csv(tmp_path / "report/runs.csv")
+    assert runs[["evaluator", "window_mean", "data.lies"]][:2].to_numpy().tolist() == [
+        ["liar", 0.7, 0.5],
+        ["liar/doubt", 1, 0.5],
+    ]
+
+
+def test_marginals_leave_out_a_kind_of_the_users(tmp_path):
+    config = helpers.tiny(
+        {"steps": 10, "data.zipf_exponent": 1.0, "data.mix": (("own", "trained", 1),)}
+    )
+    invented.run(tmp_path / "run", config, 0.5)
+    assert frequencies.plot_marginals(studies.collect(tmp_path)[0]) is None
+
+
+def test_separate_runs_are_grouped_by_their_settings_and_data(tmp_path):
+    for name, changes, level, path in [
+        ("a", {}, 0.6, "/one"),
+        ("deep/b", {"seed": 1, "checkpoint_every": 5}, 0.8, "/one"),
+        ("c", {"seed": 2}, 0.1, "/two"),
+        ("d", {"model.core": "gru"}, 0.5, "/one"),
+    ]:
+        data = {"fingerprint": path[1:], "path": path}
+        invented.run(tmp_path / name, helpers.tiny({"steps": 10, **changes}), level, data=data)
+    (study,) = studies.collect(tmp_path)
+    assert {pool.label: pool.mean("icl/accuracy") for pool in study.pools} == {
+        "model.core=transformer (/one #one)": 0.7,
+        "model.core=transformer (/two #two)": 0.1,
+        "model.core=gru": 0.5,
+    }
+
+
+def test_a_table_has_each_run_once_in_typed_columns(tmp_path):
+    axes = {"data.p_bursty": (0.9, 0.0), "model.core": ("gru", "lstm"), "model.layers": (1, 2)}
+    invented.sweep(tmp_path / "s", sweeps.grid(axes), lambda config: config.data.p_bursty)
+    one = {key: values[:1] for key, values in axes.items()}
+    assert invented.sweep(tmp_path / "s", sweeps.grid(one), [None] * 3, name="t").runs[0].rows
+    (tmp_path / "link").symlink_to(tmp_path / "s")
+    frame = emergent_icl.table(tmp_path / "s", tmp_path / "link", tmp_path)
+    assert list(frame) == ["run", "point", "state", "seed", *axes, "step", "icl/accuracy"]
+    assert len(frame) == 8 * 3 * 10 and frame["icl/accuracy"].equals(frame["data.p_bursty"])
+    assert frame["model.layers"].dtype == frame["step"].dtype == np.int64
+    with pytest.raises(emergent_icl.UserError, match="does not exist"):
+        emergent_icl.table(tmp_path / "missing")
+
+
+def test_a_table_of_an_exported_file(tiny_run, tmp_path):
+    emergent_icl.load(tiny_run).export(tmp_path / "weights.npz")
+    frame = emergent_icl.table(tmp_path / "weights.npz")
+    assert frame["icl/loss"].tolist() == [row["icl/loss"] for row in helpers.metrics(tiny_run)]
 
 
 def test_the_sampled_marginal_follows_the_config():

@@ -38,19 +38,31 @@ def test_the_papers_sweeps():
     assert values(paper["classes"], "num_classes") == [100, 1600, 12_800]
     assert values(paper["classes"], "holdout_classes") == [23, 23, 184]
     assert values(paper["polysemy"], "labels_per_class") == [1, 2, 5, 10]
-    assert values(paper["variation"], "noise") == [0, 0.1, 0.5, 0]
-    assert values(paper["variation"], "exemplars") == [1, 1, 1, 0]
+    assert values(paper["variation"], "noise") == [0, 0.1, 0.5, 0] * 3
+    assert values(paper["variation"], "exemplars") == [1, 1, 1, 0] * 3
+    assert values(paper["variation"], "p_bursty")[::4] == [0.9, 0.5, 1]
     assert values(paper["zipf"], "zipf_exponent") == [0, 0.5, 1, 1.5, 2, 3]
     assert set(values(paper["zipf"], "num_classes")) == {12_800}
     search = [member.config for member in paper["architecture"].members]
     rates = np.log10([config.optimizer.learning_rate for config in search])
     assert len(search) == 90 and -5 <= rates.min() < -4 and -2 < rates.max() <= -1
     assert all(1 <= config.optimizer.warmup_steps <= 10_000 for config in search)
-    # The paper's own config stands in four sweeps, and 12,800 uniform classes in two.
-    assert len(scheduler.members_of(list(paper.values()))) == 4 + 3 + 4 + 4 + 6 + 90 - 3 - 1
+    # The paper's own config stands in four sweeps. Two more of burstiness's points, and 12,800
+    # uniform classes, stand in two.
+    assert len(scheduler.members_of(list(paper.values()))) == 4 + 3 + 4 + 12 + 6 + 90 - 3 - 2 - 1
+    for plan in paper.values():
+        assert plan.sweep.published.keys() == {p.group or p.label for p in plan.sweep.points}
+    # Where the first release put them.
+    assert paper["variation"].members[0].folder == "runs/exemplars=1-24bfa7/seed0"
+    small = plans("small", seeds=3)
+    assert values(small["variation"], "p_bursty") == [0.9] * 12 + [0.5] * 4 + [1] * 4
+    assert len(scheduler.members_of(list(small.values()))) == 75
+    assert list(sweeps.named(["transience"], "markov")) == ["transience"]
+    with pytest.raises(emergent_icl.UserError, match="paper, small, quick, not markov"):
+        sweeps.named(["zipf"], "markov")
 
 
-@pytest.mark.parametrize("recipe", ["quick", "paper"])
+@pytest.mark.parametrize("recipe", ["quick", "small", "paper"])
 def test_every_shipped_point_can_run_on_omniglot(recipe):
     blank = Bank.of(np.zeros((1623, 20, 1, 1, 1), np.uint8))
     for member in scheduler.members_of(list(plans(recipe).values())):

@@ -1,0 +1,42 @@
+"""Run directories that hold invented measurements."""
+
+import json
+
+from emergent_icl import files
+from emergent_icl.analysis import studies
+from emergent_icl.runs.directory import FORMAT
+from emergent_icl.training import manifests, sweeps
+from tests import helpers
+
+
+def rows(curves, every=1):
+    """`curves` gives by key a level, or up to 10 values, of which None is not measured."""
+    lists = {key: c if isinstance(c, list) else [c] * 10 for key, c in curves.items()}
+    return [
+        {"step": every * step} | {k: v for k, v in zip(lists, values) if v is not None}
+        for step, values in enumerate(zip(*lists.values()), 1)
+    ]
+
+
+def run(path, config, curves, every=1, **record):
+    """`curves` is as for `rows`, the curve of `icl/accuracy` alone, or "diverged"."""
+    facts = {"data": {"fingerprint": "f"}, "chances": {"icl": 0.5, "iwl": 0.0}}
+    if curves == "diverged":
+        curves, facts["diverged_by_step"] = {}, 1
+    measured = rows(curves if isinstance(curves, dict) else {"icl/accuracy": curves}, every)
+    path.mkdir(parents=True)
+    (path / "run.json").write_text(json.dumps({"emergent_icl_format": FORMAT, **facts, **record}))
+    (path / "config.json").write_text(json.dumps(config.to_dict()))
+    (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in measured))
+
+
+def sweep(root, description, curves, changes=None, name="s", records=None):
+    """Writes 3 seeds of 10 steps. `curves` is a function of the config, or a list; None is new."""
+    plan = sweeps.plan(name, description, helpers.tiny({"steps": 10, **(changes or {})}), seeds=3)
+    manifests.write(files.as_path(root), plan)
+    if callable(curves):
+        curves = [curves(member.config) for member in plan.members]
+    for index, (member, curve) in enumerate(zip(plan.members, curves, strict=True)):
+        if curve is not None:
+            run(root / member.folder, member.config, curve, **(records or {}).get(index, {}))
+    return next(study for study in studies.collect(root) if study.name == name)
