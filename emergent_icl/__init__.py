@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from emergent_icl.errors import DivergedError, UserError
 
 if TYPE_CHECKING:
+    from emergent_icl.analysis.frames import table
     from emergent_icl.analysis.run import Run, load, pretrained
     from emergent_icl.analysis.samples import Samples
-    from emergent_icl.analysis.tables import table
     from emergent_icl.settings import declare
     from emergent_icl.tasks.hooks import HOOKS
     from emergent_icl.tasks.objectives import LOSSES, METRICS
@@ -55,7 +55,7 @@ _HOMES = {
     "get_config": "training.configs",
     "load": "analysis.run",
     "pretrained": "analysis.run",
-    "table": "analysis.tables",
+    "table": "analysis.frames",
 }
 
 

@@ -16,7 +16,7 @@ from emergent_icl.data.dataset import Dataset
 from emergent_icl.errors import UserError, require
 from emergent_icl.runs import plots
 
-_ITEMS = 2_000_000
+_ITEMS = 500_000
 _MOST_MARGINALS = 16
 
 

@@ -63,21 +63,17 @@ def write(workdir: files.PathLike, corpus: files.PathLike = "") -> str:
 
 
 def _figures(study: Study, folder: files.Path) -> list[dict[str, str]]:
-    """Saves a study's figures. NAME.png is its phase diagram, or its bars, or else its curves."""
-    curves = figures.draw(study), f"{figures.caption(study)} {_key(study)}"
-    nothing = None, ""
+    """Saves a study's figures. NAME.png is its bars, or its phase diagram, or else its curves."""
+    drawn: dict[str, tuple[plots.Figure | None, str]] = {"": (None, ""), ".curves": (None, "")}
     if study.sweep.bars:
-        main = outcomes.bars(study), f"{outcomes.BARS} {_key(study)}"
-    elif diagram := outcomes.phases(study):
-        main = diagram, outcomes.PHASES
+        drawn[""] = outcomes.bars(study), f"{outcomes.BARS} {_key(study)}"
     else:
-        main, curves = curves, nothing
-    drawn = {
-        "": main,
-        ".curves": curves,
-        ".trend": (outcomes.trend(study), outcomes.TREND),
-        ".marginals": (frequencies.plot_marginals(study), ""),
-    }
+        diagram = outcomes.phases(study)
+        drawn[""] = diagram, outcomes.PHASES
+        caption = f"{figures.caption(study)} {_key(study)}"
+        drawn[".curves" if diagram else ""] = figures.draw(study), caption
+    drawn[".trend"] = outcomes.trend(study), outcomes.TREND
+    drawn[".marginals"] = frequencies.plot_marginals(study), ""
     saved = [
         {"png": _save(folder, study.name + suffix, figure), "caption": caption}
         for suffix, (figure, caption) in drawn.items()

@@ -1,4 +1,4 @@
-"""Results as tables: one for Python, and the report's CSV files."""
+"""The report's CSV files."""
 
 import csv
 import io
@@ -6,54 +6,12 @@ import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
-import pandas as pd
-
-from emergent_icl import files, settings
-from emergent_icl.analysis import results, studies, verdicts, words
+from emergent_icl.analysis import results, verdicts, words
 from emergent_icl.analysis.results import Result
 from emergent_icl.analysis.studies import Pool, Study
-from emergent_icl.errors import require
-from emergent_icl.runs import saved
 
 Line = dict[str, Any]
 _NUMBERS = "chance last_step final window_mean peak peak_step emergence_step lowest copied_queries"
-
-
-def table(*paths: files.PathLike) -> pd.DataFrame:
-    """Returns a row for each run and evaluation, from runs, sweeps, folders and exported files.
-
-    The columns are `run` (its path), `point` (equal for runs that differ only in their seed),
-    `state`, `seed`, each setting that differs, `step`, and each metric.
-    """
-    require(paths, "table needs the path of a run, a sweep, a folder of them or an exported file.")
-    found = {place: run for path in paths for place, run in _runs_at(path)}
-    runs, frames = list(found.values()), []
-    keys = ["seed", *results.differing(runs)]
-    for pool in studies.of_runs(runs, "run").pools:
-        for run in pool.runs:
-            about = {"run": run.folder, "point": pool.label, "state": run.state}
-            about |= {key: run.values.get(key) for key in keys}
-            frames += [about | row for row in run.rows]
-    first = ["run", "point", "state", *keys, "step"]
-    metrics = dict.fromkeys(key for run in runs for key in run.keys)
-    frame = pd.DataFrame(frames, columns=[*first, *metrics], dtype=object)
-    for key in metrics:
-        frame[key] = frame[key].astype(float)
-    for key in first:
-        if not any(isinstance(value, str) for value in frame[key].unique()):
-            frame[key] = frame[key].infer_objects()
-    return frame.fillna({key: 0.0 for key in metrics if key.endswith("/copied_queries")})
-
-
-def _runs_at(path: files.PathLike) -> Iterator[tuple[str, Result]]:
-    root = files.as_path(path)
-    if str(path).startswith(saved.PRETRAINED) or (root.exists() and not root.is_dir()):
-        file = saved.open(path)
-        values = settings.flatten(file.config)
-        yield studies.real_path(file.path), Result(str(path), values, file.metrics, file.record)
-    else:
-        for run in studies.find(root):
-            yield studies.real_path(run.path), results.read(run, str(run.path))
 
 
 def varied(every: Sequence[Study]) -> list[str]:
