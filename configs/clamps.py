@@ -96,6 +96,7 @@ SWEEPS["clamps"] = Sweep(
     title="Clamps during training (Singh et al. 2024)",
     axis="Clamp",
     show=("dealt/loss",),
+    time="sequences",
     claim="The more of the circuit is given, the sooner the loss falls to 0.35.",
     checks=slower("none", *CLAMPS),
 )
@@ -105,6 +106,7 @@ SWEEPS["labels"] = Sweep(
     title="Number of labels (Singh et al. 2024)",
     axis="Labels",
     show=("dealt/loss",),
+    time="sequences",
     claim="With more labels, the loss takes longer to fall to 0.35.",
     checks=slower("15", "10", "5"),
 )

@@ -10,6 +10,7 @@ import emergent_icl
 from emergent_icl import settings
 from emergent_icl.data import kinds, sources
 from emergent_icl.models import network
+from emergent_icl.training import sweeps
 from tests import helpers
 
 
@@ -30,6 +31,7 @@ def _own_mappings():
     mappings = [
         *(settings.SETTINGS, kinds.KINDS, sources.SOURCES, network.CORES, network.ENCODERS),
         *(emergent_icl.HOOKS, emergent_icl.LOSSES, emergent_icl.METRICS, emergent_icl.CALLBACKS),
+        sweeps.SWEEPS,
     ]
     before = [dict(mapping) for mapping in mappings]
     yield

@@ -4,13 +4,20 @@ import doctest
 import importlib
 import re
 import shlex
+import sys
 
 import nbclient
 import nbformat
+import numpy as np
 import pytest
 
-from emergent_icl import config
-from tests import helpers
+import emergent_icl
+from emergent_icl import settings
+from emergent_icl.data.bank import Bank
+from emergent_icl.data.dataset import Dataset
+from emergent_icl.tasks.pairs import Pairs
+from emergent_icl.training import identity, stages, sweeps
+from tests import helpers, settings_page
 
 PAGES = [helpers.ROOT / "README.md", *sorted((helpers.ROOT / "docs").glob("*.md"))]
 
@@ -20,14 +27,40 @@ def blocks(page, language):
 
 
 def test_the_page_on_extending_works_from_a_users_file(tmp_path):
-    (tmp_path / "study.py").write_text("\n".join(blocks("docs/extending.md", "python")))
-    (commands,) = blocks("docs/extending.md", "sh")
-    trained, evaluated, listed = (
-        helpers.finish(helpers.spawn(*shlex.split(line)[1:], cwd=tmp_path))[0]
-        for line in commands.replace("steps=500", "steps=3").splitlines()
-    )
-    assert "recent" in trained and evaluated == trained
-    assert listed.count("burst_pattern") == 6
+    """In one process, and at a hundredth of the length, with the stage and the hook's end inside."""
+    page = "docs/extending.md"
+    study = re.sub(r"\b([123])_000\b", r"\g<1>0", "\n".join(blocks(page, "python")))
+    (tmp_path / "study.py").write_text(study.replace('"quick")', '"quick", {"eval_every": 15})'))
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    script = [
+        "import emergent_icl; from emergent_icl import cli",
+        *(f"assert cli.run({shlex.split(line)[1:]!r}) == 0; print('==')" for line in lines),
+        blocks(page, "py")[-1],
+        "assert abs(patched - run.logits(lied_to)).max() > 1e-3",
+    ]
+    process = helpers.spawn("\n".join(script), command=[sys.executable, "-c"], cwd=tmp_path)
+    trained, evaluated, listed, _, warm, _ = helpers.finish(process)[0].split("==\n")
+    assert trained.startswith("lies 15 0.") and trained.endswith(evaluated)
+    assert "confidence" in evaluated and listed.count("seed") == 6 and "step 30" in warm
+    report = (tmp_path / "runs/lies/report/index.html").read_text()
+    assert "Share of wrong context labels" in report and "icl/confidence" in report
+
+
+@pytest.mark.parametrize("name", ["clamps", "finetuning", "repeats"])
+def test_a_study_plans_its_sweep_from_the_public_interface(name):
+    source = (helpers.ROOT / f"configs/{name}.py").read_text()
+    imported = set(re.findall(r"from emergent_icl\S* import|import emergent_icl\S*", source))
+    public = {"import emergent_icl", "from emergent_icl.data import"}
+    assert imported <= public | {"from emergent_icl.training.sweeps import"}
+    config = emergent_icl.get_config(helpers.ROOT / f"configs/{name}.py", {"eval_sequences": 9})
+    blank = Bank.of(np.zeros((1623, 20, 1, 1, 1), np.uint8))
+    points = sweeps.plan(name, sweeps.SWEEPS[name], config, 1).members
+    computed = set()
+    for config in (stages.config_at(member.config, 10**6) for member in points):
+        task = Pairs(config, Dataset.of(blank, config.data))
+        model = identity.model(task, []) if config.hooks else ""
+        computed.add((identity.sequences(task), model))
+    assert len(computed) == len(points)
 
 
 def test_the_notebook_runs(tmp_path, monkeypatch):
@@ -41,9 +74,10 @@ def test_the_notebook_runs(tmp_path, monkeypatch):
     assert "highest induction" in outputs[-1]["data"]["text/plain"]
 
 
-def test_every_setting_is_documented():
-    text = (helpers.ROOT / "docs/settings.md").read_text()
-    assert [key for key in config.flatten(config.defaults()) if f"`{key}`" not in text] == []
+def test_the_settings_page_is_that_of_the_declarations():
+    page = settings_page.PAGE.read_text()
+    assert page == settings_page.current(), "Run python -m tests.settings_page"
+    assert [key for key in settings.SETTINGS if f"| `{key}` |" not in page] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -59,7 +93,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize(
-    "module", ["data.classes", "models.transformer", "analysis.frequencies", "launch.slices"]
+    "module", ["data.classes", "models.transformer", "settings.parsing", "launch.slices"]
 )
 def test_docstring_examples(module):
     results = doctest.testmod(importlib.import_module(f"emergent_icl.{module}"))
