@@ -12,6 +12,7 @@ import os
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
+from emergent_icl.training.sweeps import SWEEPS, Check, Point, Sweep
 
 
 def get_config() -> ConfigDict:
@@ -40,3 +41,17 @@ def get_config() -> ConfigDict:
     config.optimizer.clip_norm = 1.0
     config.optimizer.weight_decay = 0.1
     return config
+
+
+SWEEPS["shuffling"] = Sweep(
+    [Point("real", {"data.shuffle": 0}), Point("shuffled", {"data.shuffle": 1})],
+    title="Real text against shuffled words, both tested on real held-out text",
+    axis="Training order",
+    show=("text/loss", "text/in_context_score", "text/rare.shown", "text/rare.new"),
+    claim="Only real order teaches a model to use a long context, and to expect a rare word that "
+    "it has seen there.",
+    checks=[
+        Check("text/in_context_score", "shuffled", "real", margin=0.01),
+        Check("text/rare.shown", "shuffled", "real"),
+    ],
+)

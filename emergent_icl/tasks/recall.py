@@ -49,11 +49,25 @@ def icl(rng: np.random.Generator, task: "Recall", count: int) -> Sequences:
 
 def iwl(rng: np.random.Generator, task: "Recall", count: int, top: int | None = None) -> Sequences:
     """Asks for fixed keys that the context does not show, so that only the weights can answer."""
+    keys = _fixed_keys(rng, task, count, top)
+    return _lay_out(rng, task, keys, task.own_value[keys])
+
+
+def ciwl(rng: np.random.Generator, task: "Recall", count: int) -> Sequences:
+    """As `iwl`, with the right values in the context under other keys (Singh et al. 2025)."""
+    keys = _fixed_keys(rng, task, count)
+    values = task.own_value[keys[:, task.data.pairs :]]
+    return _lay_out(rng, task, keys, np.hstack([rng.permuted(values, axis=1), values]))
+
+
+def _fixed_keys(
+    rng: np.random.Generator, task: "Recall", count: int, top: int | None = None
+) -> np.ndarray:
+    """Draws [N, 2P] fixed keys that differ, from the `top` ranks."""
     fixed, needed = np.flatnonzero(task.is_fixed[1:][:top]) + 1, 2 * task.data.pairs
     if len(fixed) < needed:
         raise LeftOutError(f"it needs {needed} fixed keys, and has {len(fixed)} to choose from")
-    keys = Pool("fixed", fixed).distinct(rng, count, needed)
-    return _lay_out(rng, task, keys, task.own_value[keys])
+    return Pool("fixed", fixed).distinct(rng, count, needed)
 
 
 def _keys(rng: np.random.Generator, task: "Recall", count: int, exponent: float) -> np.ndarray:
@@ -104,8 +118,8 @@ class Recall(streams.Stream):
 
     def chance(self, name: str) -> float | None:
         """Of guessing among the context's values, or else among those of the keys asked."""
-        asked = {"icl": self.data.pairs, "iwl": self.is_fixed.sum()}
-        asked["iwl_top10"] = self.is_fixed[:11].sum()
+        asked = dict.fromkeys(("icl", "ciwl"), self.data.pairs)
+        asked |= {"iwl": self.is_fixed.sum(), "iwl_top10": self.is_fixed[:11].sum()}
         return float(1 / asked[name]) if name in asked else None
 
     def targets(self, batch: Batch, training: bool) -> Targets:
@@ -133,7 +147,7 @@ def check(config: ConfigDict) -> None:
 
 RECALL = streams.task_type(
     training,
-    {"icl": icl, "iwl": iwl, "iwl_top10": functools.partial(iwl, top=10)},
+    {"icl": icl, "iwl": iwl, "ciwl": ciwl, "iwl_top10": functools.partial(iwl, top=10)},
     reads=(
         *("data.pairs", "data.fixed_share", "data.p_bursty", "data.zipf_exponent"),
         *("data.split_seed", "context_loss"),
