@@ -1,4 +1,4 @@
-"""Two studies from the papers that followed. Both are small enough for `--config=quick`.
+"""Studies from the papers that followed. All are small enough for `--config=quick`.
 
 emergent-icl sweep --config=quick --sweep=gaussian_classes,transience --workdir=runs/studies
 """
@@ -7,7 +7,7 @@ from emergent_icl.training.sweeps import Check, Point, Sweep, grid
 
 
 def get_sweeps() -> dict[str, Sweep]:
-    return {"gaussian_classes": gaussian_classes(), "transience": transience()}
+    return {make.__name__: make() for make in (gaussian_classes, transience, state_space)}
 
 
 def gaussian_classes() -> Sweep:
@@ -48,4 +48,25 @@ def transience() -> Sweep:
         show=("icl", "ciwl", "iwl"),
         claim="Weight decay keeps in-context learning late in training.",
         checks=[Check("icl", "0.5", "0")],
+    )
+
+
+def state_space() -> Sweep:
+    """Lee et al. (2023): on the paper's task, Mamba learns in context as well as a transformer."""
+    return grid(
+        {"model.core": ("transformer", "state_space", "lstm")},
+        base={
+            "steps": 4_000,
+            "eval_every": 250,
+            "checkpoint_every": 4_000,
+            "evaluators": ("icl", "iwl"),
+        },
+        title="A selective state-space core (Lee et al. 2023)",
+        axis="Core",
+        claim="At one learning rate, a state-space core learns in context better than an LSTM, and "
+        "within 0.05 of a transformer.",
+        checks=[
+            Check("icl", "state_space", "lstm"),
+            Check("icl", "state_space", "transformer", margin=-0.05),
+        ],
     )
