@@ -9,6 +9,7 @@ docs/tokens.md has the results.
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
+from emergent_icl.training.sweeps import SWEEPS, Check, grid
 
 
 def get_config() -> ConfigDict:
@@ -32,3 +33,29 @@ def get_config() -> ConfigDict:
     config.optimizer.schedule = "constant"
     config.optimizer.weight_decay = 0.1
     return config
+
+
+SWEEPS["trade_off"] = grid(
+    {"data.p_bursty": (0.0, 0.9, 1.0), "data.zipf_exponent": (0.0, 1.0)},
+    base={
+        "steps": 1_500,
+        "evaluators": ("icl", "iwl", "iwl_top10", "ciwl"),
+        "eval_every": 150,
+        "eval_sequences": 250,
+        "checkpoint_every": 1_500,
+        "data.length": 16,
+        "data.vocabulary": 128,
+        "data.fixed_share": 0.5,
+        "model.width": 32,
+    },
+    title="Burstiness and skew in associative recall",
+    show=("icl", "iwl", "iwl_top10", "ciwl"),
+    claim="As in the paper, burstiness raises in-context and lowers in-weights learning, and at "
+    "exponent 1 one model does both.",
+    checks=[
+        Check("icl", "1, 0", "0, 0"),
+        Check("iwl", "0, 0", "1, 0"),
+        Check("icl", "0.9, 1", 0.75),
+        Check("iwl_top10", "0.9, 1", 0.5),
+    ],
+)

@@ -63,8 +63,8 @@ def ciwl(rng: np.random.Generator, task: "Recall", count: int) -> Sequences:
 def _fixed_keys(
     rng: np.random.Generator, task: "Recall", count: int, top: int | None = None
 ) -> np.ndarray:
-    """Draws [N, 2P] fixed keys that differ, from the `top` ranks."""
-    fixed, needed = np.flatnonzero(task.is_fixed[1:][:top]) + 1, 2 * task.data.pairs
+    """Draws [N, 2P] fixed keys that differ, from the `top` commonest of them."""
+    fixed, needed = np.flatnonzero(task.is_fixed)[:top], 2 * task.data.pairs
     if len(fixed) < needed:
         raise LeftOutError(f"it needs {needed} fixed keys, and has {len(fixed)} to choose from")
     return Pool("fixed", fixed).distinct(rng, count, needed)
@@ -119,7 +119,7 @@ class Recall(streams.Stream):
     def chance(self, name: str) -> float | None:
         """Of guessing among the context's values, or else among those of the keys asked."""
         asked = dict.fromkeys(("icl", "ciwl"), self.data.pairs)
-        asked |= {"iwl": self.is_fixed.sum(), "iwl_top10": self.is_fixed[:11].sum()}
+        asked |= {"iwl": self.is_fixed.sum(), "iwl_top10": min(10, self.is_fixed.sum())}
         return float(1 / asked[name]) if name in asked else None
 
     def targets(self, batch: Batch, training: bool) -> Targets:
