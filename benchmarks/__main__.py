@@ -12,15 +12,26 @@ from collections.abc import Sequence
 from absl import app, flags
 
 import emergent_icl
-from benchmarks import commands, timing, workloads
-from emergent_icl.data.sampling import BLOCK_STEPS
+from benchmarks import commands, paths, timing, workloads
+from emergent_icl.tasks.draws import BLOCK_STEPS
 
 _PAPER_GFLOP = 19.7  # One step's matrix products and convolutions, forwards and backwards.
 _MATRIX_SIDES = (1_024, 4_096)  # The machine's rate is the better of these square products.
-_NEED_TENSORFLOW = ("sampling", "waiting", "memory", "start", "emergence")
+_NEED_TENSORFLOW = (
+    "sampling",
+    "waiting",
+    "memory",
+    "start",
+    "sizes",
+    "analysis",
+    "length",
+    "sweep",
+)
 _MEASURES = ("step", "evaluation", *_NEED_TENSORFLOW, "scaling")
 _ONLY = flags.DEFINE_list("only", list(_MEASURES), "the measures to take")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "turns for each side", lower_bound=1)
+_AGAINST = flags.DEFINE_string("against", "", "the Python of another install, to time beside this")
+_CASES = flags.DEFINE_list("cases", list(paths.CASES), "those of --only=sizes")
 _DATA = flags.DEFINE_string("data_path", "", "Omniglot's zips; by default it comes from TFDS")
 
 
@@ -106,19 +117,43 @@ def start() -> None:
     print(f"--help: {helped:.2f} s")
 
 
-def emergence() -> None:
-    recipes = {"at a rate of 1e-3": ["--config.optimizer.learning_rate=1e-3"], "quick": []}
-    print("Whole command until icl/accuracy first reaches 0.8, for seeds 0, 1 and 2.")
-    found: dict[str, list[tuple[float, int]]] = {name: [] for name in recipes}
-    with tempfile.TemporaryDirectory() as cache:
-        for extra in recipes.values():
-            commands.start_up([*_quick(), *extra], cache)
-        for seed in range(3):
-            for name, extra in recipes.items():
-                found[name].append(commands.emergence([*_quick(seed), *extra], cache))
-    for name, runs in found.items():
-        each = ", ".join(f"{seconds:.1f} s (step {step:,})" for seconds, step in runs)
-        print(f"  {name:22}median {statistics.median(s for s, _ in runs):.1f} s: {each}")
+def sizes() -> None:
+    print("A training step, through Experiment.")
+    for name in _CASES.value:
+        found = paths.steps(_pythons(), *paths.CASES[name], rounds=_ROUNDS.value)
+        print(_compared(name, [1e3 * seconds for seconds in found], "ms"), flush=True)
+
+
+def analysis() -> None:
+    print("Whole processes with warm caches, on a run of 10 checkpoints.")
+    for name, seconds in paths.analysis(_pythons(), _DATA.value).items():
+        print(_compared(name, seconds, "s"))
+
+
+def length() -> None:
+    print("A run that evaluates at every step, and saves at every 100th.")
+    for count in (100, 1_000, 10_000):
+        found = [paths.late_evaluation(python, count) for python in _pythons()]
+        print(_compared(f"evaluation {count:,}", [1e3 * seconds for seconds, _ in found], "ms"))
+        print(_compared("  its checkpoint", [size / 1e3 for _, size in found], "kB"), flush=True)
+
+
+def sweep() -> None:
+    whole, stepping, cores = paths.sweep(_DATA.value)
+    print(
+        f"The burstiness sweep of quick: {whole:.0f} s, and {stepping:.0f} s of steps on {cores} "
+    )
+    print(f"  cores: {whole * cores / stepping:.2f} times the steps' share of a core")
+
+
+def _pythons() -> list[str]:
+    return [sys.executable, _AGAINST.value] if _AGAINST.value else [sys.executable]
+
+
+def _compared(name: str, values: Sequence[float], unit: str) -> str:
+    ours, *others = values
+    against = "".join(f", against {other:,.1f}: {other / ours:.2f}x" for other in others)
+    return f"  {name:26}{ours:,.1f} {unit}{against}"
 
 
 def scaling() -> None:
@@ -132,8 +167,8 @@ def scaling() -> None:
         print(f"  {20 * classes:9,} images: {seconds:.1f} s, peak {peak:.2f} GB")
 
 
-def _quick(seed: int = 0) -> list[str]:
-    return ["--config=quick", f"--config.seed={seed}", f"--config.data.path={_DATA.value}"]
+def _quick() -> list[str]:
+    return ["--config=quick", f"--config.data.path={_DATA.value}"]
 
 
 def _line(name: str, taken: timing.Timing, base: timing.Timing) -> str:

@@ -8,36 +8,28 @@ import sys
 import tempfile
 import time
 import zipfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 import numpy as np
 from PIL import Image
 
 from benchmarks import timing
-from emergent_icl.runs.directory import RunDir
 
 PRODUCT = ("-m", "emergent_icl")
 
 
-def run(
-    arguments: Sequence[str], cache: str, until: Callable[[], bool] = lambda: False
-) -> tuple[float, float]:
-    """Runs Python until it exits or `until` holds. Returns its seconds and peak gigabytes."""
+def run(arguments: Sequence[str], cache: str, python: str = sys.executable) -> tuple[float, float]:
+    """Runs Python in `cache`, and returns its seconds and peak gigabytes."""
     env = {**os.environ, "EMERGENT_ICL_CACHE": cache}
     with tempfile.TemporaryFile("w+") as log:
         began = time.perf_counter()
-        process = subprocess.Popen([sys.executable, *arguments], env=env, stdout=log, stderr=log)
-        while not (ended := os.wait4(process.pid, os.WNOHANG))[0] and not until():
-            time.sleep(0.02)
+        process = subprocess.Popen([python, *arguments], env=env, cwd=cache, stdout=log, stderr=log)
+        _, process.returncode, usage = os.wait4(process.pid, 0)
         seconds = time.perf_counter() - began
-        if not ended[0]:
-            os.kill(process.pid, 9)
-            ended = os.wait4(process.pid, 0)
-        elif ended[1]:
+        if process.returncode:
             log.seek(0)
             raise SystemExit(f"{' '.join(arguments)} failed:\n{log.read()}")
-        process.returncode = 0
-    return seconds, timing.gigabytes(ended[2])
+    return seconds, timing.gigabytes(usage)
 
 
 def start_up(flags: Sequence[str], cache: str) -> float:
@@ -48,27 +40,13 @@ def start_up(flags: Sequence[str], cache: str) -> float:
         ]
 
 
-def emergence(flags: Sequence[str], cache: str) -> tuple[float, int]:
-    """Seconds and steps until `icl/accuracy` is first 0.8; infinite seconds if it never is."""
-    with tempfile.TemporaryDirectory() as workdir:
-
-        def reached() -> list[int]:
-            rows = RunDir.at(workdir).metrics()
-            return [int(row["step"]) for row in rows if row["icl/accuracy"] >= 0.8]
-
-        arguments = [*PRODUCT, "train", *flags, f"--workdir={workdir}"]
-        seconds, _ = run(arguments, cache, lambda: bool(reached()))
-        return (seconds, reached()[0]) if reached() else (float("inf"), 0)
-
-
 def loading(changes: dict[str, object]) -> tuple[float, float]:
     """Seconds and peak gigabytes to load data, with no cache, as far as the device."""
     script = (
-        "import emergent_icl, jax; from emergent_icl.data import dataset, presentation; "
-        "from emergent_icl.training import devices; "
-        f"found = dataset.Dataset.load(emergent_icl.get_config('paper', {changes!r}).data); "
-        "found.statistics(); "
-        "jax.block_until_ready(devices.replicate_constant(presentation.Store.of(found)))"
+        "import emergent_icl, jax; from emergent_icl.training import devices, workshop; "
+        f"config = emergent_icl.get_config('paper', {changes!r}); "
+        "shop = workshop.Workshop(devices.Devices.everything(config)); task = shop.task(config); "
+        "task.statistics(); jax.block_until_ready(shop.store(task))"
     )
     with tempfile.TemporaryDirectory() as cache:
         return run(["-c", script], cache)

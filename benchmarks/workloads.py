@@ -4,7 +4,7 @@ Each function prepares its side and returns a function that does a given amount 
 needs real data, since no time here depends on what the pixels show.
 """
 
-import dataclasses
+import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -16,13 +16,16 @@ import optax
 from ml_collections import ConfigDict
 
 from benchmarks import baseline
-from emergent_icl.data import pipeline, sampling
+from emergent_icl.data import pipeline
 from emergent_icl.data.bank import Bank
 from emergent_icl.data.dataset import Dataset
-from emergent_icl.data.presentation import Store
-from emergent_icl.data.sampling import BLOCK_STEPS
-from emergent_icl.training import devices, optimizer
-from emergent_icl.training.experiment import Plan
+from emergent_icl.tasks import draws
+from emergent_icl.tasks.draws import BLOCK_STEPS
+from emergent_icl.tasks.pairs import Pairs
+from emergent_icl.training import optimizer
+from emergent_icl.training.devices import Devices
+from emergent_icl.training.evaluation import Evaluation
+from emergent_icl.training.workshop import Workshop
 
 Work = Callable[[int], Any]
 
@@ -43,12 +46,15 @@ def matrix_products(side: int) -> Work:
     return lambda count: [product(x).block_until_ready().shape for _ in range(count)]
 
 
+def _product(config: ConfigDict) -> tuple[Any, ...]:
+    workshop, task = Workshop(Devices.everything(config)), Pairs(config, _dataset(config))
+    programs = workshop.programs(task)
+    state = workshop.devices.replicate(programs.initial_state(0, task.statistics()))
+    return task, programs, workshop.store(task), state
+
+
 def product_steps(config: ConfigDict) -> Work:
-    devices.divide_cpu([config])
-    plan = Plan.of(config, _dataset(config))
-    state = devices.replicate(plan.trainer.initial_state(0, plan.dataset.statistics()))
-    store = devices.replicate_constant(Store.of(plan.dataset))
-    advance = devices.parallel(plan.trainer.advance, update=True)
+    task, programs, store, state = _product(config)
 
     def work(count: int) -> None:
         nonlocal state
@@ -56,9 +62,10 @@ def product_steps(config: ConfigDict) -> Work:
         end = step + count
         while step < end:
             index = step // BLOCK_STEPS
-            block = sampling.training_block(plan.dataset.task, 0, config.batch_size, index)
+            block = programs.devices.split(draws.training_block(task, index), axis=1)
             step = min(end, (index + 1) * BLOCK_STEPS)
-            state = advance(state, (store, np.int32(step)), devices.split(block, axis=1))
+            constants = store, optimizer.Rate.of(config), np.int32(step)
+            state = programs.advance(state, constants, block)
         jax.block_until_ready(state)
 
     return work
@@ -74,7 +81,7 @@ def _baseline(config: ConfigDict) -> tuple[Any, ...]:
 
 def baseline_steps(config: ConfigDict) -> Work:
     dataset, rng, network, params, norms = _baseline(config)
-    adam = optax.adam(optimizer.schedule(config.optimizer))
+    adam = optax.adam(optimizer.schedule(config.optimizer.schedule, optimizer.Rate.of(config)))
     carried, step = (params, norms, adam.init(params)), baseline.train_step(network, adam)
 
     def work(count: int) -> None:
@@ -89,17 +96,12 @@ def baseline_steps(config: ConfigDict) -> Work:
 
 def product_evaluations(config: ConfigDict) -> Work:
     """One unit is the config's whole evaluation."""
-    devices.divide_cpu([config])
-    plan = Plan.of(config, _dataset(config))
-    weights = devices.replicate(plan.trainer.initial_state(0, plan.dataset.statistics()).weights)
-    store = devices.replicate_constant(Store.of(plan.dataset))
+    task, programs, store, state = _product(config)
 
-    def evaluate() -> dict[str, float]:
+    def evaluate() -> object:
         # A run draws its sequences and finds their distinct images once; here each unit does.
-        task = plan.dataset.task
-        sets = sampling.evaluation_sets(task, 0, config.evaluators, config.eval_sequences)
-        dataclasses.replace(plan.evaluation, sets=sets)
-        return plan.evaluation(weights, store)
+        evaluation = Evaluation(task, draws.exams([task], config.eval_sequences))
+        return evaluation(programs.scorer, state.weights, store, 0)
 
     return lambda count: [evaluate() for _ in range(count)]
 
@@ -118,7 +120,9 @@ def baseline_evaluated_sequences(config: ConfigDict) -> Work:
 
 def product_blocks(config: ConfigDict) -> Work:
     pipeline.tensorflow()
-    stream = pipeline.blocks(_dataset(config).task, 0, config.batch_size)
+    stream = pipeline.prefetched(
+        functools.partial(draws.training_block, Pairs(config, _dataset(config))), 0
+    )
     return lambda count: sum(1 for _ in itertools.islice(stream, count))
 
 
