@@ -17,16 +17,8 @@ from emergent_icl.tasks.draws import BLOCK_STEPS
 
 _PAPER_GFLOP = 19.7  # One step's matrix products and convolutions, forwards and backwards.
 _MATRIX_SIDES = (1_024, 4_096)  # The machine's rate is the better of these square products.
-_NEED_TENSORFLOW = (
-    "sampling",
-    "waiting",
-    "memory",
-    "start",
-    "sizes",
-    "analysis",
-    "length",
-    "sweep",
-)
+_PATHS = ("sizes", "analysis", "length", "sweep")
+_NEED_TENSORFLOW = (*_PATHS, "sampling", "waiting", "memory", "start")
 _MEASURES = ("step", "evaluation", *_NEED_TENSORFLOW, "scaling")
 _ONLY = flags.DEFINE_list("only", list(_MEASURES), "the measures to take")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "turns for each side", lower_bound=1)
@@ -140,10 +132,8 @@ def length() -> None:
 
 def sweep() -> None:
     whole, stepping, cores = paths.sweep(_DATA.value)
-    print(
-        f"The burstiness sweep of quick: {whole:.0f} s, and {stepping:.0f} s of steps on {cores} "
-    )
-    print(f"  cores: {whole * cores / stepping:.2f} times the steps' share of a core")
+    print(f"The burstiness sweep of quick: {whole:.0f} s, its steps {stepping:.0f} s.")
+    print(f"  {whole * cores / stepping:.2f} times the steps' time divided between {cores} cores")
 
 
 def _pythons() -> list[str]:

@@ -73,7 +73,8 @@ def note(row, experiment):
         experiment.compiling = experiment.step_seconds
     if row["step"] == experiment.config.steps:
         later = row["step"] - experiment.config.eval_every
-        print((experiment.step_seconds - experiment.compiling) * row["step"] / later, file=open("steps", "a"))
+        each = (experiment.step_seconds - experiment.compiling) / later
+        print(each * row["step"], file=open("steps", "a"))
 
 emergent_icl.CALLBACKS["note"] = note
 """

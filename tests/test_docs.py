@@ -27,7 +27,7 @@ def blocks(page, language):
 
 
 def test_the_page_on_extending_works_from_a_users_file(tmp_path):
-    """In one process, and at a hundredth of the length, with the stage and the hook's end inside."""
+    """In one process, and at a hundredth of the length, which keeps the stage inside it."""
     page = "docs/extending.md"
     study = re.sub(r"\b([123])_000\b", r"\g<1>0", "\n".join(blocks(page, "python")))
     (tmp_path / "study.py").write_text(study.replace('"quick")', '"quick", {"eval_every": 15})'))

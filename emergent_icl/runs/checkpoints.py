@@ -28,7 +28,6 @@ Row = dict[str, float]
 _UNFINISHED = ".orbax-checkpoint-tmp"
 
 
-
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
     """The state at a step, and the evaluations since the checkpoint before, or at least one."""
@@ -73,7 +72,9 @@ def save(folder: files.Path, checkpoint: Checkpoint) -> None:
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         with contextlib.suppress(OSError):  # Otherwise the next start tidies up.
             files.remove(target)
-        cause = "No space left on device" if "No space" in str(error) else str(error)[:300].rstrip(".")
+        cause = (
+            "No space left on device" if "No space" in str(error) else str(error)[:300].rstrip(".")
+        )
         raise OSError(
             f"Could not save {path}: {cause}. Earlier checkpoints are whole, and the same command "
             "resumes from them."

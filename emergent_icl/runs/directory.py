@@ -75,7 +75,9 @@ class RunDir:
 
     def metrics(self) -> list[Row]:
         rows, whole = self.readable_metrics()
-        require(whole, f"{self.path}/metrics.jsonl is damaged. The run's train command rebuilds it.")
+        require(
+            whole, f"{self.path}/metrics.jsonl is damaged. The run's train command rebuilds it."
+        )
         return rows
 
     def readable_metrics(self) -> tuple[list[Row], bool]:

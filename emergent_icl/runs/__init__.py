@@ -1,0 +1,1 @@
+"""Runs on disk: the directory, checkpoints, exported weights and the recorder."""

@@ -1,0 +1,92 @@
+"""Opens saved weights, whether of a run directory, an exported file or the package."""
+
+import dataclasses
+import importlib.resources
+import os
+from collections.abc import Callable
+
+import jax
+from ml_collections import ConfigDict
+
+from emergent_icl import files, tasks
+from emergent_icl.errors import UserError, choose, require
+from emergent_icl.runs import arrays, checkpoints, exports, migrations
+from emergent_icl.runs.arrays import Arrays
+from emergent_icl.runs.checkpoints import Row
+from emergent_icl.runs.directory import Record, RunDir
+
+PRETRAINED = "pretrained:"
+
+
+@dataclasses.dataclass(frozen=True)
+class Saved:
+    """A run, as it was when opened.
+
+    Attributes:
+      steps: Lists the steps that are saved now.
+      at: Returns a step and its arrays: the latest for None, and the initial weights for 0.
+    """
+
+    path: files.Path
+    config: ConfigDict
+    record: Record
+    metrics: list[Row]
+    steps: Callable[[], list[int]]
+    at: Callable[[int | None], tuple[int, Arrays]]
+
+
+def open(path: files.PathLike) -> Saved:
+    text = os.fspath(path)
+    if text.startswith(PRETRAINED):
+        return _of_file(choose(_shipped(), text.removeprefix(PRETRAINED), "pretrained"))
+    place = files.as_path(text)
+    if place.exists() and not place.is_dir():
+        return _of_file(place)
+    run = RunDir(place).require_run()
+    config, record = run.config(), run.record()
+    rows = migrations.rows(record, run.metrics())
+    return Saved(place, config, record, rows, run.saved_steps, lambda step: _at(run, step))
+
+
+def _shipped() -> dict[str, files.Path]:
+    folder = files.as_path(str(importlib.resources.files("emergent_icl") / "weights"))
+    return {path.stem: path for path in files.children(folder) if path.suffix == ".npz"}
+
+
+def _of_file(path: files.Path) -> Saved:
+    export = exports.read(path)
+
+    def at(step: int | None) -> tuple[int, Arrays]:
+        require(step in (None, export.step), f"{path} holds only step {export.step}, not {step!r}.")
+        return export.step, {name: array.copy() for name, array in export.arrays.items()}
+
+    return Saved(path, export.config, export.record, export.metrics, lambda: [export.step], at)
+
+
+def _at(run: RunDir, step: int | None) -> tuple[int, Arrays]:
+    if step is None:
+        latest = checkpoints.load_latest(run.checkpoints)
+        if latest is None:
+            raise UserError(
+                f"{run.path} is a run, but it has no checkpoint. emergent_icl.table and report "
+                "read its metrics without one."
+            )
+        return latest.step, latest.arrays
+    if step == 0:
+        return 0, exports.read(run.initial).arrays if run.initial.exists() else _reinitialised(run)
+    try:
+        if step in run.saved_steps():
+            return int(step), checkpoints.load(run.checkpoints, int(step)).arrays
+    except FileNotFoundError:
+        pass
+    there = ", ".join(map(str, run.saved_steps())) or "none"
+    raise UserError(f"{run.path} has no checkpoint at step {step!r}. It has: {there}.")
+
+
+def _reinitialised(run: RunDir) -> Arrays:
+    """Format 1 did not save the initial weights, which follow from the seed."""
+    config = run.config()
+    require(not config.init_from, f"{run.initial} is missing.")
+    network = tasks.type_of(config).network(config, run.record()["data"])
+    statistics = arrays.weights(_at(run, None)[1]).statistics
+    return arrays.flat({"weights": jax.jit(network.init)(jax.random.key(config.seed), statistics)})
