@@ -11,12 +11,12 @@ import dataclasses
 import numpy as np
 
 from emergent_icl.configs import published
-from emergent_icl.training.sweeps import Check, Point, Sweep, grid
+from emergent_icl.training.sweeps import Changes, Check, Point, Sweep, grid
 
 _AUGMENTED = {"data.augment": True, "data.num_classes": 12_800, "data.holdout_classes": 184}
 # One set for all six sweeps, so that they can share the runs of a common point.
 _EVALUATORS = ("icl", "icl_any_labels", "iwl", "iwl_common", "iwl_rare", "iwl_top10")
-BASES = {
+BASES: dict[str, Changes] = {
     "paper": {"evaluators": _EVALUATORS, "checkpoint_every": 20_000},
     "small": {"evaluators": _EVALUATORS},
     # Half the recipe's rate: in-context learning comes later, and lasts with fewer classes.

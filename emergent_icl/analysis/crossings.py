@@ -17,13 +17,15 @@ class Crossing:
     level: float
     falling: bool
     unit: str
+    seen: bool  # Until some run crosses, all may have started beyond the level.
 
     @classmethod
     def of(cls, runs: Sequence[Result], key: str, level: float, unit: str) -> "Crossing":
         """Curves cross away from where they start. If that varies, those that do cross decide."""
         curves = [run.curve(key)[1] for run in runs if run.has(key)]
         crossing = [curve for curve in curves if curve.min() <= level <= curve.max()]
-        return cls(key, level, sum(np.sign(c[0] - level) for c in crossing or curves) > 0, unit)
+        falling = sum(np.sign(curve[0] - level) for curve in crossing or curves) > 0
+        return cls(key, level, bool(falling), unit, bool(crossing))
 
     def bounds(self, run: Result) -> tuple[float, float]:
         """Returns the earliest and the latest that the time can be: equal, if it was seen.

@@ -23,7 +23,7 @@ def table(*paths: files.PathLike) -> pd.DataFrame:
     keys = ["seed", *results.differing(runs)]
     for pool in studies.of_runs(runs, "run").pools:
         for run in pool.runs:
-            about = {"run": run.folder, "point": pool.label, "state": run.state}
+            about: dict[str, object] = {"run": run.folder, "point": pool.label, "state": run.state}
             about |= {key: run.values.get(key) for key in keys}
             lines += [about | row for row in run.rows]
     first = ["run", "point", "state", *keys, "step"]

@@ -71,7 +71,8 @@ def grid(study: Study) -> list[Axis]:
     """Returns the axes if each point has a cell of its own among them, and otherwise none."""
     found, pools = axes(study), study.pools
     cells = {tuple(axis.index(pool) for axis in found) for pool in pools}
-    if len(cells) < len(pools) or study.sweep.facet or any(pool.point.group for pool in pools):
+    apart = any(pool.point.group or pool.variant for pool in pools)
+    if len(cells) < len(pools) or study.sweep.facet or apart:
         return []
     size = math.prod(len(axis.values) for axis in found)
     if len(found) > 1 and len(cells) < size:  # Later commands may have left a grid with gaps.

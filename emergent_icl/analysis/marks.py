@@ -130,5 +130,7 @@ def footnote(ax: Axes, named: Sequence[tuple[str, Sequence[str]]]) -> None:
         line = note if everywhere else f"{note} at {'; '.join(some)}"
         lines += textwrap.wrap(line, 52, max_lines=4, placeholder=" ...")
     if lines:
-        text, place = words.drawn("\n".join(lines)), {"ha": "center", "va": "top"}
-        ax.annotate(text, (0.5, -0.3), xycoords=ax.xaxis.label, size=8, color="0.25", **place)
+        text = words.drawn("\n".join(lines))
+        ax.annotate(
+            text, (0.5, -0.3), xycoords=ax.xaxis.label, size=8, color="0.25", ha="center", va="top"
+        )

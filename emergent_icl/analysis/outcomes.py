@@ -21,7 +21,7 @@ TREND = (
 )
 PHASES = (
     "A cell is the mean over seeds and the last fifth of training, and is grey until a run "
-    "finishes. On a colour bar, dashes mark chance."
+    "finishes."
 )
 _MOST_MAPS = 36
 _MOST_NUMBERED = 8
@@ -128,14 +128,14 @@ def _heat_map(ax: Axes, study: Study, key: str, pools: Sequence[Pool], x: Axis, 
     ax.set(facecolor="0.9", xlim=across[[0, -1]], ylim=up[[0, -1]])
     bar = ax.figure.colorbar(mesh, ax=ax, label=words.drawn(words.measure(key)))
     for level in marks.chances(pools, key):
-        bar.ax.axhline(level, **marks.CHANCE | {"color": "white", "linewidth": 1.2})
+        bar.ax.axhline(level, color="white", linestyle=(0, (2, 1)), linewidth=1.2)
     if max(cells.shape) > _MOST_NUMBERED:
         marks.footnote(ax, [(p.label, _notes(study, key, p)) for p in pools if p.scores(key)])
         return
     for pool in pools:
         if not math.isnan(mean := pool.mean(key)):
             place = at_x[x.index(pool)], at_y[y.index(pool)]
-            color = "black" if mesh.norm(mean) > 0.6 else "white"
+            color = "black" if mean > low + 0.6 * (high - low) else "white"
             number = f"{mean:.2f}" if words.is_accuracy(key) else f"{mean:.3g}"
             notes = [note.replace(" copies", "\ncopies") for note in _notes(study, key, pool)]
             text = "\n".join([number, *notes])

@@ -69,7 +69,7 @@ def _figures(study: Study, folder: files.Path) -> list[dict[str, str]]:
         drawn[""] = outcomes.bars(study), f"{outcomes.BARS} {_key(study)}"
     else:
         diagram = outcomes.phases(study)
-        drawn[""] = diagram, outcomes.PHASES
+        drawn[""] = diagram, f"{outcomes.PHASES} {CHANCE if _has_chance(study) else ''}"
         caption = f"{figures.caption(study)} {_key(study)}"
         drawn[".curves" if diagram else ""] = figures.draw(study), caption
     drawn[".trend"] = outcomes.trend(study), outcomes.TREND
@@ -81,8 +81,12 @@ def _figures(study: Study, folder: files.Path) -> list[dict[str, str]]:
     return [figure for figure in saved if figure["png"]]
 
 
+def _has_chance(study: Study) -> bool:
+    return any(marks.chances(study.pools, key) for key in study.shown)
+
+
 def _key(study: Study) -> str:
-    said = [CHANCE] if any(marks.chances(study.pools, key) for key in study.shown) else []
+    said = [CHANCE] if _has_chance(study) else []
     if any("@" in key for run in study.runs for key in run.keys):
         said.append("Named levels are reference predictors, on the same sequences.")
     return " ".join(said)
@@ -159,7 +163,7 @@ def _settings(study: Study) -> list[tuple[str, str, str]]:
 
 def _lines(section: dict[str, Any]) -> str:
     lines = [f"{section['name']}: {section['verdict'] or 'no claim'} ({section['states']})"]
-    lines += [f"  Not pooled with the point's other runs: {label}" for label in section["split"]]
+    lines += [f"  Kept apart by its data or code: {label}" for label in section["split"]]
     for check in section["comparisons"]:
         low, high = map(_number, check.interval)
         lines.append(

@@ -84,13 +84,7 @@ class Result:
 
     def time(self, steps: Any, unit: str) -> Any:
         """Converts steps to `steps` or `sequences`."""
-        if unit == "steps":
-            return steps
-        size = self.values["batch_size"]
-        total = size * steps
-        for start, _, new in sorted(s for s in self.values["stages"] if s[1] == "batch_size"):
-            total, size = total + (new - size) * np.maximum(steps - start, 0), new
-        return total
+        return steps if unit == "steps" else steps * self.values["batch_size"]
 
     def chance(self, key: str) -> float:
         """The accuracy of a guess that ignores the query, if it is known."""

@@ -23,7 +23,7 @@ _DEEPEST = 8
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """Runs that differ only in their seed. A `variant` says which, if a point has several pools."""
+    """Runs that differ only in their seed. A `variant` names data or code that others lack."""
 
     point: Point
     runs: Sequence[Result]
@@ -128,7 +128,7 @@ def of_runs(runs: Sequence[Result], name: str) -> Study:
         label = ", ".join(f"{key}={words.value(value)}" for key, value in zip(varied, values))
         pools += _pools(Point(label or name, dict(zip(varied, values))), seeds)
     sweep = Sweep([pool.point for pool in pools], axis=", ".join(varied))
-    return Study(name, sweep, pools, varied)
+    return Study(name, sweep, _told_apart(pools, varied), varied)
 
 
 def _of_plan(root: files.Path, plan: Plan) -> Study:
@@ -140,7 +140,8 @@ def _of_plan(root: files.Path, plan: Plan) -> Study:
         runs[label].append(_read(root, member.folder, planned[label] | {"seed": member.seed}))
     points = [point for point in plan.sweep.points if point.label in runs]
     pools = [pool for point in points for pool in _pools(point, runs[point.label])]
-    return Study(plan.name, plan.sweep, pools, manifests.varied(plan))
+    varied = manifests.varied(plan)
+    return Study(plan.name, plan.sweep, _told_apart(pools, varied), varied)
 
 
 def _read(root: files.Path, folder: str, planned: Values) -> Result:
@@ -174,6 +175,31 @@ def _pools(point: Point, runs: Sequence[Result]) -> list[Pool]:
         Pool(point, group, name if data.count(name) == 1 else f"{name}, code {index + 1}")
         for index, (group, name) in enumerate(zip(groups, data))
     ]
+
+
+def _told_apart(pools: Sequence[Pool], varied: Sequence[str]) -> list[Pool]:
+    """Labels points by their data where no setting explains why it differs between them."""
+    keys = [key for key in varied if _may_choose_items(key)]
+    kin = [tuple(map(pool.values.get, keys)) for pool in pools]
+    found = collections.defaultdict(set)
+    for items, pool in zip(kin, pools):
+        found[items] |= {run.fingerprint for run in pool.runs if run.record}
+    labelled = []
+    for items, pool in zip(kin, pools):
+        if len(found[items]) > 1 and not pool.variant:
+            data = next((run.data for run in pool.runs if run.record), "")
+            labelled.append(dataclasses.replace(pool, variant=data))
+        else:
+            labelled.append(pool)
+    return labelled
+
+
+def _may_choose_items(key: str) -> bool:
+    """A stage keeps a run's items, so what stages may change does not, unless a source reads it."""
+    known = settings.SETTINGS.get(key)
+    if known is None or not known.built_in or key in ("task", "data.exemplars"):
+        return True
+    return key.startswith("data.") and known.may_change != "in stages"
 
 
 def _agree(first: Result, second: Result) -> bool:

@@ -166,7 +166,7 @@ def _side(study: Study, key: str, name: str | float, crossing: Crossing | None) 
         return Side(f"{name:g}", [name], fixed=True)
     pools = [pool for pool in study.pools if name in (pool.point.label, pool.point.group)]
     if any(pool.variant for pool in pools):
-        return Side(f"{name}, whose runs differ in data or code", [], complete=False)
+        return Side(f"{name}, on data or code that differs", [], complete=False)
     complete = all(run.state in ("finished", "diverged") for pool in pools for run in pool.runs)
     sides = [_of_pool(pool, key, crossing, complete) for pool in pools]
     sign = 1 if crossing or _falls(study, key) else -1
@@ -180,7 +180,10 @@ def _of_pool(pool: Pool, key: str, crossing: Crossing | None, complete: bool) ->
     if crossing is None:
         return side
     bounds = [crossing.bounds(run) for run in pool.having(key) if run.state == "finished"]
-    return dataclasses.replace(side, values=[b[0] for b in bounds], latest=[b[1] for b in bounds])
+    earliest, latest = [bound[0] for bound in bounds], [bound[1] for bound in bounds]
+    return dataclasses.replace(
+        side, values=earliest, latest=latest, complete=complete and crossing.seen
+    )
 
 
 def _falls(study: Study, key: str) -> bool:

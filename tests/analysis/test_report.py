@@ -121,7 +121,7 @@ def test_separate_runs_are_grouped_by_their_settings_and_data(tmp_path):
     assert {pool.label: pool.mean("icl/accuracy") for pool in study.pools} == {
         "model.core=transformer (/one #one)": 0.7,
         "model.core=transformer (/two #two)": 0.1,
-        "model.core=gru": 0.5,
+        "model.core=gru (/one #one)": 0.5,
     }
 
 

@@ -114,6 +114,20 @@ def test_a_censored_run_decides_only_what_it_can(tmp_path, steps, outcome):
     assert compared(tmp_path, check, map(drop, steps)).outcome == outcome
 
 
+def test_runs_that_all_start_beyond_the_level_are_not_slow(tmp_path):
+    assert (
+        compared(tmp_path, Check("icl/loss", "high", 5, reaches=0.25), [0.1] * 6).outcome == "open"
+    )
+
+
+@pytest.mark.parametrize(("key", "outcome"), [("data.shots", "open"), ("data.split_seed", "holds")])
+def test_points_are_compared_only_on_the_data_that_their_settings_give(tmp_path, key, outcome):
+    sweep = Sweep([Point("high", {key: 2}), POINTS[1]], checks=SWEEP.checks)
+    records = {index: {"data": {"fingerprint": "other"}} for index in range(3)}
+    study = invented.sweep(tmp_path, sweep, [0.9] * 3 + [0.5] * 3, records=records)
+    assert verdicts.comparisons(study)[0].outcome == outcome
+
+
 def test_a_short_run_that_never_learns_is_not_a_quick_one(tmp_path):
     points = [POINTS[0], Point("low", {"steps": 2})]
     check = Check("icl/loss", "high", "low", reaches=0.25)
