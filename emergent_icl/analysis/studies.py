@@ -181,7 +181,7 @@ def _told_apart(pools: Sequence[Pool], varied: Sequence[str]) -> list[Pool]:
     """Labels points by their data where no setting explains why it differs between them."""
     keys = [key for key in varied if _may_choose_items(key)]
     kin = [tuple(map(pool.values.get, keys)) for pool in pools]
-    found = collections.defaultdict(set)
+    found: dict[object, set[str]] = collections.defaultdict(set)
     for items, pool in zip(kin, pools):
         found[items] |= {run.fingerprint for run in pool.runs if run.record}
     labelled = []

@@ -95,8 +95,8 @@ def test_a_users_own_names_reach_the_report_without_their_plugin(tmp_path, monke
     assert numbers == pytest.approx((7.5, 1.5, 5, 0.25))
     runs = pd.read_csv(tmp_path / "report/runs.csv")
     assert runs[["evaluator", "window_mean", "data.lies"]][:2].to_numpy().tolist() == [
-        ["liar", 0.7, 0.5],
         ["liar/doubt", 1, 0.5],
+        ["liar", 0.7, 0.5],
     ]
 
 
