@@ -10,8 +10,8 @@ from collections.abc import Sequence
 
 from absl import app, flags, logging
 
+from emergent_icl.runs import checkpoints
 from emergent_icl.runs.directory import RunDir
-from emergent_icl.training import checkpoints
 
 _KILLS = flags.DEFINE_integer("kills", 24, "how many")
 _SETTINGS = {

@@ -6,18 +6,12 @@ copied from there to the run and back.
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
-import logging
 import os
-import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from typing import Any
-
-import jax
 
 from emergent_icl import files
 from emergent_icl.errors import UserError, tell

@@ -48,9 +48,12 @@ def _panels(keys: list[str]) -> dict[str, list[str]]:
             title = "Among the context's labels (dashed: chance)"
         elif measure == "accuracy":
             title = "Among all labels (dashed: chance)"
-        elif not measure or measure in DETAILS or evaluator == "train":
-            continue
-        elif measure == "loss" and f"{evaluator}/accuracy" in keys:
+        elif (
+            not measure
+            or measure in DETAILS
+            or evaluator == "train"
+            or (measure == "loss" and f"{evaluator}/accuracy" in keys)
+        ):
             continue
         else:
             title = measure
