@@ -6,18 +6,12 @@ copied from there to the run and back.
 
 import contextlib
 import dataclasses
-import functools
 import hashlib
 import json
-import logging
 import os
-import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from typing import Any
-
-import jax
 
 from emergent_icl import files
 from emergent_icl.errors import UserError, tell
@@ -26,7 +20,6 @@ from emergent_icl.runs.arrays import Arrays
 
 Row = dict[str, float]
 _UNFINISHED = ".orbax-checkpoint-tmp"
-
 
 
 @dataclasses.dataclass(frozen=True)
@@ -73,7 +66,9 @@ def save(folder: files.Path, checkpoint: Checkpoint) -> None:
     except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
         with contextlib.suppress(OSError):  # Otherwise the next start tidies up.
             files.remove(target)
-        cause = "No space left on device" if "No space" in str(error) else str(error)[:300].rstrip(".")
+        cause = (
+            "No space left on device" if "No space" in str(error) else str(error)[:300].rstrip(".")
+        )
         raise OSError(
             f"Could not save {path}: {cause}. Earlier checkpoints are whole, and the same command "
             "resumes from them."

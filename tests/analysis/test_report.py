@@ -95,8 +95,8 @@ def test_a_users_own_names_reach_the_report_without_their_plugin(tmp_path, monke
     assert numbers == pytest.approx((7.5, 1.5, 5, 0.25))
     runs = pd.read_csv(tmp_path / "report/runs.csv")
     assert runs[["evaluator", "window_mean", "data.lies"]][:2].to_numpy().tolist() == [
-        ["liar", 0.7, 0.5],
         ["liar/doubt", 1, 0.5],
+        ["liar", 0.7, 0.5],
     ]
 
 
@@ -121,7 +121,7 @@ def test_separate_runs_are_grouped_by_their_settings_and_data(tmp_path):
     assert {pool.label: pool.mean("icl/accuracy") for pool in study.pools} == {
         "model.core=transformer (/one #one)": 0.7,
         "model.core=transformer (/two #two)": 0.1,
-        "model.core=gru": 0.5,
+        "model.core=gru (/one #one)": 0.5,
     }
 
 
