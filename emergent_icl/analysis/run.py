@@ -159,7 +159,9 @@ class Run:
         if isinstance(what, str):
             chosen = self._evaluation(what or self._usual("iwl"), sequences, path, data)
         else:
+            what = self._samples((what,))
             task, batch = self._testbed.task(self._testbed.changes(path, data)), what.batch
+            require(task.targets(batch, False).weights.any(), "These have no token to predict.")
             size = task.network.num_labels
             require(
                 batch.labels.min() >= 0 and batch.labels.max() < size,

@@ -16,6 +16,9 @@ from emergent_icl.errors import require
 from emergent_icl.models.layers import LayerNorm, Linear, Mode, wide
 from emergent_icl.settings import declare
 
+_BLOCK = 64  # Queries at a time, where there are more than LONG.
+LONG = 256
+
 declare("model.heads", 8, "Must divide the width", minimum=1, may_change="never")
 declare("model.attention_only", False, "Layers have no MLP", may_change="never")
 declare(
@@ -87,6 +90,36 @@ def relative_scores(query: jax.Array, table: jax.Array) -> jax.Array:
     return flat[..., rows:].reshape(by_distance.shape)
 
 
+def attention(query: jax.Array, key: jax.Array, table: Any, back: Any = 0) -> jax.Array:
+    """Returns the weights [B, H, R, S] of the R tokens that end `back` before the last.
+
+    `table` holds relative positions, or is None.
+    """
+    places, scores = np.arange(key.shape[2]), wide(jnp.einsum("bhrk,bhsk->bhrs", query, key))
+    if table is not None:
+        scores += relative_scores(query, jnp.roll(table, back, axis=0))
+    causal = places <= places[-query.shape[2] :, None] - back
+    return jax.nn.softmax(jnp.where(causal, scores * key.shape[-1] ** -0.5, -1e30))
+
+
+def attend_in_blocks(query: jax.Array, key: jax.Array, value: jax.Array, table: Any) -> jax.Array:
+    """Takes a few queries at a time, and keeps no weights, so that memory grows only as S."""
+    batch, heads, rows, width = query.shape
+
+    @jax.checkpoint
+    def block(part: tuple[jax.Array, jax.Array]) -> jax.Array:
+        return _mix(attention(part[0], key, table, back=part[1]), value)
+
+    padded = jnp.pad(query, ((0, 0), (0, 0), (-rows % _BLOCK, 0), (0, 0)))
+    blocks = jnp.moveaxis(padded.reshape(batch, heads, -1, _BLOCK, width), 2, 0)
+    mixed = jax.lax.map(block, (blocks, _BLOCK * np.arange(len(blocks))[::-1]))
+    return jnp.moveaxis(mixed, 0, 2).reshape(padded.shape)[:, :, -rows:]
+
+
+def _mix(weights: jax.Array, value: jax.Array) -> jax.Array:
+    return jnp.einsum("bhrs,bhsk->bhrk", weights.astype(value.dtype), value)
+
+
 @dataclasses.dataclass
 class Layer(hk.Module):
     config: ConfigDict
@@ -124,14 +157,15 @@ class Layer(hk.Module):
         key, value = project("key", length), project("value", length)  # [B, H, S, K]
         if self.config.positions == "rotary":
             query, key = (rotate(part, length, self.config.timescale) for part in (query, key))
-        scores = wide(jnp.einsum("bhrk,bhsk->bhrs", query, key))
+        table = None
         if self.config.positions == "relative":
             table = _position_table(self.config, self.mode, x, "distances")
-            scores += relative_scores(query, table.reshape(length, heads, -1))
-        scores *= (width // heads) ** -0.5
-        causal = np.tri(length, dtype=bool)[-rows:]
-        weights = self._tap("attention", jax.nn.softmax(jnp.where(causal, scores, -1e30)))
-        mixed = self._tap("heads", jnp.einsum("bhrs,bhsk->bhrk", weights.astype(x.dtype), value))
+            table = table.reshape(length, heads, -1)
+        if rows > LONG and not self.mode.hook:
+            mixed = attend_in_blocks(query, key, value, table)
+        else:
+            weights = self._tap("attention", attention(query, key, table))
+            mixed = self._tap("heads", _mix(weights, value))
         output = dense(self.config, width, "output", writes=True)
         return output(mixed.swapaxes(1, 2).reshape(batch, rows, width))
 

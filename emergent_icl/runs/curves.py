@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -15,7 +16,10 @@ DETAILS = ("open_accuracy", "from_context", "copied_queries")
 
 
 def draw(rows: Rows, chances: Mapping[str, Any], stages: Sequence[Sequence[Any]]) -> plots.Figure:
-    """Plots the training loss, the two kinds of accuracy, and a panel for each other measure."""
+    """Plots the training loss, the two kinds of accuracy, and a panel for each other measure.
+
+    `MEASURE.PART` shares the panel of `MEASURE`, and so does `MEASURE@NAME`, a constant reference.
+    """
     panels = _panels(list(dict.fromkeys(itertools.chain.from_iterable(rows))))
     down = math.ceil(len(panels) / 3)
     figure, axes = plots.panels(down, min(len(panels), 3), width=3.8, height=3.6)
@@ -23,7 +27,7 @@ def draw(rows: Rows, chances: Mapping[str, Any], stages: Sequence[Sequence[Any]]
         unused.remove()
     for ax, (title, keys) in zip(axes.flat, panels.items()):
         for index, key in enumerate(keys):
-            _line(ax, rows, key, index)
+            _line(ax, rows, key, index, len({key.partition("/")[0] for key in keys}) > 1)
         ax.set_title(plots.plain(title), fontsize=10)
         if keys[0].endswith("/accuracy"):
             levels = (chances.get(key.partition("/")[0]) for key in keys)
@@ -56,15 +60,18 @@ def _panels(keys: list[str]) -> dict[str, list[str]]:
         ):
             continue
         else:
-            title = measure
+            title = re.split(r"[.@]", measure)[0]
         panels.setdefault(title, []).append(key)
     return panels
 
 
-def _line(ax: Axes, rows: Rows, key: str, index: int) -> None:
-    evaluator = key.partition("/")[0]
+def _line(ax: Axes, rows: Rows, key: str, index: int, among_evaluators: bool) -> None:
+    evaluator, _, measure = key.partition("/")
     copied = rows[-1].get(f"{evaluator}/copied_queries")
     label = f"{evaluator} ({copied:.0%} copies)" if copied else evaluator
+    if part := ", ".join(re.split(r"[.@]", measure)[1:]):
+        label = f"{label}: {part}" if among_evaluators else part
+    look = plots.style(index) | ({"linestyle": "--", "linewidth": 1} if "@" in measure else {})
     steps, values = zip(*((row["step"], row[key]) for row in rows if key in row))
     marker = "o" if len(steps) < 3 else None
-    ax.plot(steps, values, marker=marker, label=plots.plain(label), **plots.style(index))
+    ax.plot(steps, values, marker=marker, label=plots.plain(label), **look)

@@ -10,6 +10,7 @@ from ml_collections import ConfigDict
 
 from emergent_icl.data.bank import require_memory
 from emergent_icl.errors import require
+from emergent_icl.models import transformer
 from emergent_icl.runs.directory import RunDir
 from emergent_icl.tasks import draws
 from emergent_icl.tasks.task import Exam, Task
@@ -69,7 +70,8 @@ def memory_needed(task: Task, devices: int = 1) -> int:
     network, config = task.network, task.config
     model, example = config.model, network.example
     tokens = network.stride * example.labels.shape[1] + 1
-    values = model.layers * tokens * (16 * model.width + 2 * model.heads * tokens)
+    weighed = min(tokens, transformer.LONG) if not config.hooks else tokens
+    values = model.layers * tokens * (16 * model.width + 2 * model.heads * weighed)
     predictions = 1 if example.items is not None and not config.context_loss else tokens
     values += 3 * predictions * network.num_labels
     if example.items is not None:

@@ -27,19 +27,20 @@ def recurrence(log_decay, write, read, x):
     return jax.lax.scan(step, start, (log_decay, write, read, x))[1]
 
 
+def with_gradient(function, arguments):
+    def both(*arguments):
+        y, backward = jax.vjp(function, *arguments)
+        return y, *backward(jnp.cos(y))
+
+    return jax.jit(both)(*arguments)
+
+
 @pytest.mark.parametrize("length", [17, 70])
 def test_the_scan_and_its_gradient_equal_the_plain_recurrence(length):
     rng, shapes = common.rng(), [(3,), (4,), (4,), (3, 5)]
     log_decay, *others = (rng.normal(size=(2, length, *shape)).astype("f4") for shape in shapes)
     arguments = (-np.abs(log_decay) * np.float32([0.01, 0.3, 10]), *others)
-
-    def results(scan):
-        y, backward = jax.vjp(scan, *arguments)
-        return y, *backward(jnp.cos(y))
-
-    found, plain = (
-        jax.jit(results, static_argnums=0)(f) for f in (state_space.scan, jax.vmap(recurrence))
-    )
+    found, plain = (with_gradient(f, arguments) for f in (state_space.scan, jax.vmap(recurrence)))
     for ours, theirs in zip(found, plain):
         np.testing.assert_allclose(ours, theirs, atol=2e-4 * np.abs(theirs).max())
 
@@ -71,6 +72,18 @@ def test_a_relative_score_takes_the_vector_of_its_distance(rows):
         for j in range(i + 1):
             expected = (query[0, :, row] * table[i - j]).sum(1)
             np.testing.assert_allclose(scores[0, :, row, j], expected, atol=1e-5)
+
+
+def test_attention_in_blocks_and_its_gradient_equal_attention_at_once():
+    rng = common.rng()
+    arguments = (*rng.normal(size=(3, 1, 2, 150, 4)), rng.normal(size=(150, 2, 4)))
+
+    def at_once(query, key, value, table):
+        return transformer.attention(query, key, table) @ value
+
+    found, plain = (with_gradient(f, arguments) for f in (transformer.attend_in_blocks, at_once))
+    for ours, theirs in zip(found, plain):
+        np.testing.assert_allclose(ours, theirs, atol=1e-4)
 
 
 def test_the_initial_scale_halves_for_what_two_layers_write():

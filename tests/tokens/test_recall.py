@@ -58,7 +58,9 @@ def test_each_evaluator_leaves_one_way_to_answer():
         assert queries.max() == most and exam.chance == 1 / most
     keys, values, queries, answers = parts(task.exam(common.rng(), "ciwl", 500).batch)
     assert (keys[:, :, None] != queries[:, None]).all()
-    assert (np.sort(values) == np.sort(answers)).all() and (answers == task.own_value[queries]).all()
+    assert (np.sort(values) == np.sort(answers)).all() and (
+        answers == task.own_value[queries]
+    ).all()
     with pytest.raises(LeftOutError, match="8 fixed keys, and has 0"):
         common.task("recall").exam(common.rng(), "iwl", 5)
 
