@@ -12,7 +12,7 @@ from emergent_icl.analysis.results import Values
 from emergent_icl.analysis.studies import Pool, Study
 from emergent_icl.data import classes, corpus, sampling
 from emergent_icl.data.dataset import Dataset
-from emergent_icl.errors import require
+from emergent_icl.errors import UserError, require
 from emergent_icl.runs import plots
 
 _ITEMS = 500_000

@@ -78,7 +78,7 @@ class TokenSamples:
         ax.set(xlim=(0, _COLUMNS), ylim=(line, 0))
         ax.set_title(plots.plain(self.title), fontsize=10)
         ax.axis("off")
-        look = {"family": "monospace", "fontsize": 8, "clip_on": True}
+        look: dict[str, Any] = {"family": "monospace", "fontsize": 8, "clip_on": True}
         for column, line, text, color in placed:
             ax.text(column, line + 1, plots.plain(text), color=color, **look)
         return figure

@@ -5,6 +5,7 @@ Shapes: B sequences, S tokens, Q tokens in a chunk, D width, H heads, P width of
 
 import dataclasses
 import math
+from typing import Any
 
 import haiku as hk
 import jax
@@ -97,13 +98,13 @@ class Layer(hk.Module):
         return jax.nn.silu(sum(shifted, bias))
 
 
-def _step_offset(shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
+def _step_offset(shape: Any, dtype: Any) -> jax.Array:
     """Makes the first time steps log-uniform from 0.001 to 0.1."""
     steps = jnp.exp(hk.initializers.RandomUniform(math.log(1e-3), math.log(0.1))(shape, dtype))
     return jnp.log(jnp.expm1(steps))
 
 
-def _log_rate(shape: tuple[int, ...], dtype: jnp.dtype) -> jax.Array:
+def _log_rate(shape: Any, dtype: Any) -> jax.Array:
     return jnp.log(hk.initializers.RandomUniform(1, 16)(shape, dtype))
 
 

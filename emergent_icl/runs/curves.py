@@ -71,7 +71,9 @@ def _line(ax: Axes, rows: Rows, key: str, index: int, among_evaluators: bool) ->
     label = f"{evaluator} ({copied:.0%} copies)" if copied else evaluator
     if part := ", ".join(re.split(r"[.@]", measure)[1:]):
         label = f"{label}: {part}" if among_evaluators else part
-    look = plots.style(index) | ({"linestyle": "--", "linewidth": 1} if "@" in measure else {})
+    look = plots.style(index)
+    if "@" in measure:
+        look |= {"linestyle": "--", "linewidth": 1}
     steps, values = zip(*((row["step"], row[key]) for row in rows if key in row))
     marker = "o" if len(steps) < 3 else None
     ax.plot(steps, values, marker=marker, label=plots.plain(label), **look)
