@@ -1,142 +1,181 @@
-"""The ResNet's operations, arranged for XLA's CPU back end. Each equals its stock version.
+"""The residual groups' operations, arranged for XLA's CPU back end. Each equals its stock version.
 
-The residual groups have as few as 4 channels, too few to fill a vector register, so activations
-lie as [C, H, W, N], with the images innermost. The stem's output, by far the largest array, is
-made and consumed a few images at a time, while it is still in the processor's cache.
+The groups have as few as 4 channels, too few to fill a vector register, so activations lie as
+[C, H, W, N], with the images innermost. Windows are read, and their gradients returned, by
+gathering whole rows, and sums are matrix products: XLA's pads, scatters and reductions are slow.
 """
 
 import functools
+import itertools
 import math
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
+from jax.experimental.xla_metadata import set_xla_metadata
 
 from emergent_icl.models.layers import BatchNorm, wide
 
-_CHUNK_PIXELS = 2 * 105 * 105
-_STEM = 7  # The side of the stem's kernel.
-# Stops XLA from fusing an array into its readers, where it would be gathered element by element.
-_materialize = jax.lax.optimization_barrier
+Shape = tuple[int, ...]
+Average = Callable[[jax.Array], jax.Array]
+
+_RUN = 1024  # The most terms that are added one after another, which bounds a sum's rounding.
+_reshape = jax.jit(jnp.reshape, static_argnums=1)
+# Stops XLA from folding a transpose into a matrix product, which would then get a slower kernel.
+apart = jax.lax.optimization_barrier
+
+
+def view(x: jax.Array, *shape: int) -> jax.Array:
+    """A reshape that copies nothing, and that XLA fuses nothing across.
+
+    Given a plain reshape, XLA joins the loops on either side, which must then divide to find each
+    element and are no longer vectorised. An `optimization_barrier` does not stop that; a call does.
+    """
+    with set_xla_metadata(inlineable="false"):
+        return _reshape(x, shape)
+
+
+def take(x: jax.Array, places: np.ndarray, axis: int = 0) -> jax.Array:
+    """Gathers along `axis` at the flattened `places`, which must be in bounds."""
+    index = (slice(None),) * axis + (places.ravel(),)
+    return x.at[index].get(mode="promise_in_bounds", wrap_negative_indices=False)
+
+
+def divisor(number: int, most: int) -> int:
+    """Returns the largest divisor of `number` up to `most`."""
+    return max(part for part in range(1, most + 1) if number % part == 0)
+
+
+def tap_places(length: int, size: int, stride: int) -> np.ndarray:
+    """Returns where each tap of each SAME window lies along one axis, as [taps, windows].
+
+    >>> tap_places(5, 3, 2).tolist()
+    [[-1, 1, 3], [0, 2, 4], [1, 3, 5]]
+    """
+    ((before, _),) = jax.lax.padtype_to_pads((length,), (size,), (stride,), "SAME")
+    return np.arange(size)[:, None] + np.arange(0, length, stride) - before
+
+
+def reads(sides: Shape, size: int, stride: int) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the pixel nearest each tap, and whether the tap is on it, as [taps, H', W']."""
+    height, width = sides
+    rows = tap_places(height, size, stride)[:, None, :, None]
+    columns = tap_places(width, size, stride)[None, :, None, :]
+    pixels = np.ravel_multi_index((rows, columns), sides, mode="clip")
+    inside = (rows >= 0) & (rows < height) & (columns >= 0) & (columns < width)
+    return np.concatenate(pixels), np.concatenate(inside)
+
+
+def readers(sides: Shape, size: int, stride: int) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Inverts `reads`. Each item gives every pixel a window that reads it, and its tap or -1."""
+    pixels, inside = reads(sides, size, stride)
+    taps = np.arange(size * size).reshape(size, size)
+    for i, j in itertools.product(range(0, size, stride), repeat=2):
+        window, tap = np.zeros(math.prod(sides), int), np.full(math.prod(sides), -1)
+        for one in taps[i : i + stride, j : j + stride].flat:  # No two of these share a pixel.
+            read = pixels[one][inside[one]]
+            window[read], tap[read] = np.flatnonzero(inside[one]), one
+        yield window, tap
 
 
 def convolve(x: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
     """A SAME convolution of [C, H, W, N], as one matrix product."""
+    channels, height, width, count = x.shape
     size, _, _, outputs = weight.shape
-    patches = jnp.concatenate(_windows(x, size, stride, 0))
-    y = weight.reshape(-1, outputs).T.astype(x.dtype) @ patches.reshape(len(patches), -1)
-    return y.reshape(outputs, *patches.shape[1:])
+    if size > 1 or stride > 1:
+        x = patches(view(x, -1, count), (channels, height, width), size, stride)
+    matrix = weight.transpose(3, 2, 0, 1).reshape(outputs, -1).astype(x.dtype)
+    y = _product(matrix, view(x, matrix.shape[1], -1))
+    return view(y, outputs, math.ceil(height / stride), math.ceil(width / stride), count)
 
 
-def stem(images: jax.Array, weight: jax.Array, norm: BatchNorm, then: jax.Array) -> jax.Array:
-    """`resnet._stem`, from [N, H, W, C] to [C, H, W, N]. It gives no gradient to the images.
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
+def patches(rows: jax.Array, shape: Shape, size: int, stride: int) -> jax.Array:
+    """Maps [C * H * W, N] to what each tap of a SAME kernel sees, [C * taps * H' * W', N]."""
+    channels, height, width = shape
+    pixels, inside = reads((height, width), size, stride)
+    places = np.arange(channels)[:, None] * height * width + pixels.ravel()
+    return jnp.where(np.tile(inside.ravel(), channels)[:, None], take(rows, places), 0)
 
-    The convolution is linear, so its output's mean and variance follow from those of the image
-    patches. Knowing them first lets the norm fold into the kernel, and ReLU follow the pooling.
-    """
-    count, height, width, _ = images.shape
-    at_once = math.gcd(count, max(1, _CHUNK_PIXELS // (height * width)))
-    chunks = wide(images).reshape(-1, at_once, *images.shape[1:])
 
-    def moments() -> tuple[jax.Array, jax.Array]:
-        centre = norm.mode.average(chunks.mean())  # Keeps the covariance from cancelling.
+def _patches_backward(shape: Shape, size: int, stride: int, _: None, gradient: Any) -> tuple[Any]:
+    channels, sides = shape[0], shape[1:]
+    windows = len(gradient) // (channels * size * size)
+    first_tap = np.arange(channels)[:, None] * size * size
 
-        def patch_moments(chunk: jax.Array) -> tuple[jax.Array, jax.Array]:
-            patches = _patches(chunk) - centre
-            return patches.mean(1), patches @ patches.T / patches.shape[1]
+    def part(window: np.ndarray, tap: np.ndarray) -> jax.Array:
+        rows = take(gradient, (first_tap + tap.clip(0)) * windows + window)
+        return jnp.where(np.tile(tap >= 0, channels)[:, None], rows, 0)
 
-        mean, product = (norm.mode.average(m.mean(0)) for m in jax.lax.map(patch_moments, chunks))
-        matrix = weight.reshape(len(mean), -1)
-        variance = ((product - jnp.outer(mean, mean)) @ matrix * matrix).sum(0)
-        return (mean + centre) @ matrix, jnp.maximum(variance, 0)
+    return (sum(itertools.starmap(part, readers(sides, size, stride))),)
 
-    gain, shift = norm.affine(moments)
-    folded = weight * gain
-    y = jax.lax.map(lambda chunk: _pool_chunk(chunk, folded, shift, then[0, 0]), chunks)
-    return y.reshape(count, *y.shape[2:]).transpose(3, 1, 2, 0).astype(images.dtype)
+
+patches.defvjp(lambda *arguments: (patches(*arguments), None), _patches_backward)
 
 
 @jax.custom_vjp
-def _pool_chunk(images: Any, weight: Any, shift: Any, then: Any) -> jax.Array:
-    return _forward(images, weight, shift, then)[0]
+def _product(matrix: jax.Array, x: jax.Array) -> jax.Array:
+    return apart(matrix) @ x
 
 
-def _forward(images: Any, weight: Any, shift: Any, then: Any) -> tuple[jax.Array, Any]:
-    layout = ("NHWC", "HWIO", "NHWC")
-    y = jax.lax.conv_general_dilated(images, weight, (2, 2), "SAME", dimension_numbers=layout)
-    windows = _windows(y, 3, 2, -jnp.inf)
-    best = functools.reduce(jnp.maximum, windows)
-    winner = jnp.zeros(best.shape, jnp.int32)  # 4 * row + column, within the 3x3 window.
-    for index in range(1, 9):
-        winner = jnp.where(windows[index] == best, 4 * (index // 3) + index % 3, winner)
-    x = jax.nn.relu(best + shift)
-    return x @ then, (images, weight, then, x, winner.astype(jnp.int8))
+def _product_backward(saved: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    matrix, x = saved
+    return apart(jnp.inner(x, gradient)).T, apart(matrix.T) @ gradient
 
 
-def _backward(saved: Any, gradient: jax.Array) -> tuple[None, jax.Array, jax.Array, jax.Array]:
-    images, weight, then, x, winner = saved
-    pooled = jnp.where(x > 0, gradient @ then.T, 0)
-    spread = _unpool(pooled, winner, *(_halved(side) for side in images.shape[1:3]))
-    of_weight = _patches(images) @ spread.reshape(-1, x.shape[-1])
-    of_then = jnp.einsum("nhwi,nhwo->io", x, gradient)
-    return None, of_weight.reshape(weight.shape), pooled.sum((0, 1, 2)), of_then
+_product.defvjp(lambda matrix, x: (_product(matrix, x), (matrix, x)), _product_backward)
 
 
-_pool_chunk.defvjp(_forward, _backward)
+def normalize(norm: BatchNorm, x: jax.Array) -> jax.Array:
+    """Batch norm of [C, H, W, N]."""
+    gain, shift = norm.affine(lambda: _moments(wide(x), norm.mode.average))
+    return _affine(wide(x), gain, shift).astype(x.dtype)
 
 
-def _unpool(gradient: jax.Array, winner: jax.Array, height: int, width: int) -> jax.Array:
-    """Sends each window's gradient to its winner, by gathering: XLA's scatter is slow.
-
-    Each 2x2 cell of the padded input lies in four windows: the one that starts there, and those
-    that start a cell above, a cell to the left, or both.
-    """
-    border = ((0, 0), (1, 1), (1, 1), (0, 0))
-    gradient, winner = (jnp.pad(a, border)[:, :, None, :, None] for a in (gradient, winner))
-    place = jnp.array([[0, 1], [4, 5]], jnp.int8).reshape(2, 1, 2, 1)
-    here, before = slice(1, None), slice(-1)
-    cells = sum(
-        jnp.where(winner[:, i, :, j] == place + down + right, gradient[:, i, :, j], 0)
-        for i, down in ((here, 0), (before, 8))
-        for j, right in ((here, 0), (before, 2))
-    )
-    count, tall, _, broad, _, channels = jnp.shape(cells)
-    top, left = _padding(height, 3, 2)[0], _padding(width, 3, 2)[0]
-    padded = _materialize(cells).reshape(count, 2 * tall, 2 * broad, channels)
-    return padded[:, top : top + height, left : left + width]
+@functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
+def _moments(x: jax.Array, average: Average) -> tuple[jax.Array, jax.Array]:
+    count = x.size // len(x)
+    mean = average(_sums(x)) / count
+    squares = sum(jnp.square(part - mean[:, None]) for part in _parts(x))
+    return mean, average(_sums(squares)) / count
 
 
-def _patches(images: jax.Array) -> jax.Array:
-    """Returns what the stem's kernel sees, as [7 * 7 * C, outputs]."""
-    count, height, width, channels = images.shape
-    tall, broad, margin = _halved(height), _halved(width), _STEM // 2
-    top, left = _padding(height, _STEM, 2)[0], _padding(width, _STEM, 2)[0]
-    bottom, right = 2 * (tall + margin) - height - top, 2 * (broad + margin) - width - left
-    padded = jnp.pad(images, ((0, 0), (top, bottom), (left, right), (0, 0)))
-    # Parting even from odd rows and columns turns 49 strided reads into contiguous ones.
-    phases = padded.reshape(count, tall + margin, 2, broad + margin, 2, channels)
-    phases = _materialize(phases.transpose(2, 4, 5, 0, 1, 3))
-    offsets = [(i, j) for i in range(_STEM) for j in range(_STEM)]
-    taps = [phases[i % 2, j % 2, :, :, i // 2 :, j // 2 :][..., :tall, :broad] for i, j in offsets]
-    return jnp.stack(taps).reshape(len(offsets) * channels, -1)
+def _moments_forward(x: jax.Array, average: Average) -> tuple[Any, Any]:
+    mean, variance = _moments(x, average)
+    return (mean, variance), (x, mean)
 
 
-def _windows(x: jax.Array, size: int, stride: int, fill: float) -> list[jax.Array]:
-    """Returns, for each place in a SAME window over axes 1 and 2, the values it passes over."""
-    first, height, width, last = x.shape
-    border = ((0, 0), _padding(height, size, stride), _padding(width, size, stride), (0, 0))
-    x = jnp.pad(x, border, constant_values=fill)
-    tall, broad = x.shape[1] - size + 1, x.shape[2] - size + 1
-    return [
-        jax.lax.slice(x, (0, i, j, 0), (first, i + tall, j + broad, last), (1, stride, stride, 1))
-        for i in range(size)
-        for j in range(size)
-    ]
+def _moments_backward(average: Average, saved: Any, gradients: Any) -> tuple[jax.Array]:
+    x, mean = saved
+    of_mean, of_variance = average(jnp.stack(gradients)) / (x.size // len(x))
+    return (_affine(x, 2 * of_variance, of_mean - 2 * of_variance * mean),)
 
 
-def _padding(length: int, size: int, stride: int) -> tuple[int, int]:
-    return jax.lax.padtype_to_pads((length,), (size,), (stride,), "SAME")[0]
+_moments.defvjp(_moments_forward, _moments_backward)
 
 
-def _halved(length: int) -> int:
-    return (length + 1) // 2
+@jax.custom_vjp
+def _affine(x: jax.Array, gain: jax.Array, shift: jax.Array) -> jax.Array:
+    return x * gain[:, None, None, None] + shift[:, None, None, None]
+
+
+def _affine_backward(saved: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array, jax.Array]:
+    x, gain = saved
+    products = sum(map(jnp.multiply, _parts(x), _parts(gradient)))
+    return gradient * gain[:, None, None, None], _sums(products), _sums(gradient)
+
+
+_affine.defvjp(lambda x, gain, shift: (_affine(x, gain, shift), (x, gain)), _affine_backward)
+
+
+def _parts(x: jax.Array) -> tuple[jax.Array, ...]:
+    """Cuts each channel into a few parts. Adding their terms first leaves less to write and sum."""
+    return jnp.unstack(view(x, len(x), divisor(x.size // len(x), 4), -1), axis=1)
+
+
+def _sums(x: Any) -> jax.Array:
+    """Sums each channel."""
+    run = divisor(x.size // len(x), _RUN)
+    return (view(x, -1, run) @ apart(jnp.ones(run, x.dtype))).reshape(len(x), -1).sum(1)

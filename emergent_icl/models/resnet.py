@@ -1,7 +1,7 @@
 """The paper's image encoder: a small bottleneck ResNet.
 
 The architecture is written once, over three operations. Accelerators get XLA's own convolution
-and pooling. The CPU gets the same functions from `cpu_ops`, in a layout that suits it.
+and pooling. The CPU gets the same functions from `cpu_stem` and `cpu_ops`, in a layout of its own.
 """
 
 import dataclasses
@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from ml_collections import ConfigDict
 
-from emergent_icl.models import cpu_ops
+from emergent_icl.models import cpu_ops, cpu_stem
 from emergent_icl.models.layers import BatchNorm, Mode, wide
 
 BOTTLENECK = 4
@@ -25,6 +25,7 @@ _STRIDES = (1, 2, 2, 2)
 class _Ops:
     stem: Callable[[jax.Array, jax.Array, BatchNorm, jax.Array], jax.Array]
     convolve: Callable[[jax.Array, jax.Array, int], jax.Array]
+    normalize: Callable[[BatchNorm, jax.Array], jax.Array]
     channel_axis: int
 
 
@@ -42,6 +43,10 @@ def _stem(images: jax.Array, weight: jax.Array, norm: BatchNorm, then: jax.Array
     return _convolve(x, then, 1)
 
 
+_STOCK = _Ops(_stem, _convolve, lambda norm, x: norm(x, 3), 3)
+_CPU = _Ops(cpu_stem.stem, cpu_ops.convolve, cpu_ops.normalize, 0)
+
+
 def _kernel(name: str, size: int, inputs: int, outputs: int) -> jax.Array:
     init = hk.initializers.TruncatedNormal((size * size * inputs) ** -0.5)
     with hk.name_scope(name):
@@ -51,14 +56,14 @@ def _kernel(name: str, size: int, inputs: int, outputs: int) -> jax.Array:
 def resnet(config: ConfigDict, mode: Mode, images: jax.Array) -> jax.Array:
     """Maps images [N, H, W, C] to [N, width]."""
     on_cpu = mode.platform == "cpu"
-    ops = _Ops(cpu_ops.stem, cpu_ops.convolve, 0) if on_cpu else _Ops(_stem, _convolve, 3)
+    ops = _CPU if on_cpu else _STOCK
     axis = ops.channel_axis
     with hk.name_scope("stem"):
         stem_weight = _kernel("conv", 7, images.shape[-1], _STEM_CHANNELS)
         stem_norm = BatchNorm(_STEM_CHANNELS, mode, "norm")
 
     def norm(name: str, x: jax.Array, zero_scale: bool = False) -> jax.Array:
-        return BatchNorm(x.shape[axis], mode, name, zero_scale)(x, axis)
+        return ops.normalize(BatchNorm(x.shape[axis], mode, name, zero_scale), x)
 
     def block(x: jax.Array | None, channels: int, stride: int, projects: bool) -> jax.Array:
         inputs = _STEM_CHANNELS if x is None else x.shape[axis]
