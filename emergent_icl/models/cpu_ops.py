@@ -80,52 +80,62 @@ def readers(sides: Shape, size: int, stride: int) -> Iterator[tuple[np.ndarray, 
         yield window, tap
 
 
-def convolve(x: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
-    """A SAME convolution of [C, H, W, N], as one matrix product."""
+def patches(x: jax.Array, size: int, stride: int) -> jax.Array:
+    """Returns what each tap of a SAME kernel sees of [C, H, W, N], as [C * taps, H' * W' * N]."""
     channels, height, width, count = x.shape
-    size, _, _, outputs = weight.shape
     if size > 1 or stride > 1:
-        x = patches(view(x, -1, count), (channels, height, width), size, stride)
-    matrix = weight.transpose(3, 2, 0, 1).reshape(outputs, -1).astype(x.dtype)
-    y = _product(matrix, view(x, matrix.shape[1], -1))
+        pixels, inside = reads((height, width), size, stride)
+        places = np.arange(channels)[:, None] * height * width + pixels.ravel()
+        x = _take_or_zero(view(x, -1, count), places, np.tile(inside.ravel(), channels))
+    return view(x, channels * size * size, -1)
+
+
+def _unpatch(gradient: jax.Array, shape: Shape, size: int, stride: int) -> jax.Array:
+    """The transpose of `patches`: each pixel gathers from the taps that saw it."""
+    channels, height, width, count = shape
+    rows, windows = view(gradient, -1, count), gradient.shape[1] // count
+    first_tap = np.arange(channels)[:, None] * size * size
+    x: Any = sum(
+        _take_or_zero(rows, (first_tap + tap) * windows + window, np.tile(tap >= 0, channels))
+        for window, tap in readers((height, width), size, stride)
+    )
+    return view(x, *shape)
+
+
+def _take_or_zero(rows: jax.Array, places: np.ndarray, wanted: np.ndarray) -> jax.Array:
+    return jnp.where(wanted[:, None], take(rows, places.clip(0)), 0)
+
+
+def convolve(x: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
+    """A SAME convolution of [C, H, W, N] by a kernel with odd sides, as one matrix product."""
+    return _convolve(x, weight.astype(x.dtype), stride)
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(2,))
+def _convolve(x: jax.Array, weight: jax.Array, stride: int) -> jax.Array:
+    _, height, width, count = x.shape
+    size, _, _, outputs = weight.shape
+    matrix = apart(weight.transpose(3, 2, 0, 1).reshape(outputs, -1))
+    y = matrix @ patches(x, size, stride)
     return view(y, outputs, math.ceil(height / stride), math.ceil(width / stride), count)
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(1, 2, 3))
-def patches(rows: jax.Array, shape: Shape, size: int, stride: int) -> jax.Array:
-    """Maps [C * H * W, N] to what each tap of a SAME kernel sees, [C * taps * H' * W', N]."""
-    channels, height, width = shape
-    pixels, inside = reads((height, width), size, stride)
-    places = np.arange(channels)[:, None] * height * width + pixels.ravel()
-    return jnp.where(np.tile(inside.ravel(), channels)[:, None], take(rows, places), 0)
+def _convolve_backward(stride: int, saved: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
+    x, weight = saved
+    size, _, inputs, outputs = weight.shape
+    if stride == 1:  # The gradient's patches serve both results, so those of x need not be kept.
+        seen = patches(gradient, size, 1)
+        of_weight = apart(jnp.inner(seen, view(x, inputs, -1))).reshape(outputs, size, size, inputs)
+        matrix = apart(weight[::-1, ::-1].transpose(2, 3, 0, 1).reshape(inputs, -1))
+        return view(matrix @ seen, *x.shape), of_weight.transpose(1, 2, 3, 0)[::-1, ::-1]
+    gradient = view(gradient, outputs, -1)
+    of_weight = apart(jnp.inner(patches(x, size, stride), gradient))
+    matrix = apart(weight.transpose(2, 0, 1, 3).reshape(-1, outputs))
+    of_x = _unpatch(matrix @ gradient, x.shape, size, stride)
+    return of_x, of_weight.reshape(inputs, size, size, outputs).transpose(1, 2, 0, 3)
 
 
-def _patches_backward(shape: Shape, size: int, stride: int, _: None, gradient: Any) -> tuple[Any]:
-    channels, sides = shape[0], shape[1:]
-    windows = len(gradient) // (channels * size * size)
-    first_tap = np.arange(channels)[:, None] * size * size
-
-    def part(window: np.ndarray, tap: np.ndarray) -> jax.Array:
-        rows = take(gradient, (first_tap + tap.clip(0)) * windows + window)
-        return jnp.where(np.tile(tap >= 0, channels)[:, None], rows, 0)
-
-    return (sum(itertools.starmap(part, readers(sides, size, stride))),)
-
-
-patches.defvjp(lambda *arguments: (patches(*arguments), None), _patches_backward)
-
-
-@jax.custom_vjp
-def _product(matrix: jax.Array, x: jax.Array) -> jax.Array:
-    return apart(matrix) @ x
-
-
-def _product_backward(saved: Any, gradient: jax.Array) -> tuple[jax.Array, jax.Array]:
-    matrix, x = saved
-    return apart(jnp.inner(x, gradient)).T, apart(matrix.T) @ gradient
-
-
-_product.defvjp(lambda matrix, x: (_product(matrix, x), (matrix, x)), _product_backward)
+_convolve.defvjp(lambda x, w, stride: (_convolve(x, w, stride), (x, w)), _convolve_backward)
 
 
 def normalize(norm: BatchNorm, x: jax.Array) -> jax.Array:

@@ -50,8 +50,7 @@ def _moments(
     size, _, _, filters = weight.shape
     matrix = weight.transpose(2, 0, 1, 3).reshape(-1, filters)
     typical = average(images.mean(0))
-    planes = typical.transpose(2, 0, 1)
-    patches = cpu_ops.patches(planes.reshape(-1, 1), planes.shape, size, 2).reshape(len(matrix), -1)
+    patches = cpu_ops.patches(typical.transpose(2, 0, 1)[..., None], size, 2)
     mean = patches.mean(1)
     centred = patches - mean[:, None]
     about = average(_patch_products(images - typical, size)) / len(images)
@@ -96,21 +95,25 @@ def _folded(chunks: Any, weight: Any, shift: Any, then: Any) -> jax.Array:
 
 
 def _forward(chunks: Any, weight: Any, shift: Any, then: Any) -> tuple[jax.Array, Any]:
+    border = jax.lax.padtype_to_pads(chunks.shape[2:4], weight.shape[:2], (2, 2), "SAME")
+    padded = jnp.pad(chunks, ((0, 0), (0, 0), *border, (0, 0)))
+
     def write(x: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        pooled, winners = _pool(chunks[index], weight, shift)
+        pooled, winners = _pool(padded[index], weight, shift)
         x = jax.lax.dynamic_update_index_in_dim(x, pooled, index, 1, allow_negative_indices=False)
         return x, winners
 
     x = jnp.zeros((math.prod(_pooled_sides(chunks)), *chunks.shape[:2], len(shift)), chunks.dtype)
     x, winners = jax.lax.scan(write, x, jnp.arange(len(chunks)))
     x = x.reshape(-1, len(shift))
+    winners = view(winners, *winners.shape[:2], -1)
     return jnp.inner(apart(then.T), x), (chunks, weight, then, x, winners)
 
 
 def _pool(images: jax.Array, weight: jax.Array, shift: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns what leaves the ReLU, and the tap of the pool that it came from, as [P, n, F]."""
     layout = ("NHWC", "HWIO", "NHWC")
-    y = jax.lax.conv_general_dilated(images, weight, (2, 2), "SAME", dimension_numbers=layout)
+    y = jax.lax.conv_general_dilated(images, weight, (2, 2), "VALID", dimension_numbers=layout)
     pixels, _ = cpu_ops.reads(y.shape[1:3], _POOL, 2)
 
     def largest(y: jax.Array) -> tuple[jax.Array, jax.Array]:
@@ -165,8 +168,8 @@ def _patch_tables(chunks: jax.Array, size: int) -> tuple[jax.Array, np.ndarray]:
 
 def _unpool(gradient: jax.Array, winner: jax.Array, sides: cpu_ops.Shape) -> jax.Array:
     """Sends each window's gradient, [P * n, F], to its winner among [H' * W' * n, F]."""
-    count, _, filters = winner.shape
-    gradient, winner = view(gradient, count, -1), view(winner, count, -1)
+    filters = gradient.shape[1]
+    gradient = view(gradient, *winner.shape)
     spread: Any = sum(
         jnp.where(take(winner, window) == tap[:, None].astype(np.int8), take(gradient, window), 0)
         for window, tap in cpu_ops.readers(sides, _POOL, 2)
