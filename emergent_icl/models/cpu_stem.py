@@ -17,8 +17,8 @@ from emergent_icl.models import cpu_ops
 from emergent_icl.models.cpu_ops import apart, take, view
 from emergent_icl.models.layers import BatchNorm, wide
 
-_CHUNK_PIXELS = 16 * 28 * 28
-_CHUNK_IMAGES = 8  # Large images come this many at a time, to fill a vector register.
+_CHUNK_PIXELS = 16 * 21 * 21
+_CHUNK_IMAGES = 4  # Large images still come this many at a time: fewer make rows too short.
 _POOL = 3
 # A tap beyond the edge reads the nearest pixel. In this order, that pixel's own tap comes first.
 _CENTRE, *_AROUND = (4, 1, 3, 5, 7, 0, 2, 6, 8)
@@ -91,15 +91,20 @@ def _patch_products(images: jax.Array, size: int) -> jax.Array:
 @jax.custom_vjp
 def _folded(chunks: Any, weight: Any, shift: Any, then: Any) -> jax.Array:
     """Convolution, max-pool, `shift`, ReLU and `then`, from [K, n, H, W, C] to [C, P * K * n]."""
-    return _forward(chunks, weight, shift, then)[0]
+
+    def one(images: jax.Array) -> jax.Array:
+        pooled, _ = _pool(images, weight, shift)
+        return jnp.inner(apart(then.T), view(pooled, -1, len(shift)))
+
+    y = view(jax.lax.map(one, chunks), len(chunks), -1, chunks.shape[1])
+    return view(y.swapaxes(0, 1), then.shape[1], -1)
 
 
 def _forward(chunks: Any, weight: Any, shift: Any, then: Any) -> tuple[jax.Array, Any]:
-    border = jax.lax.padtype_to_pads(chunks.shape[2:4], weight.shape[:2], (2, 2), "SAME")
-    padded = jnp.pad(chunks, ((0, 0), (0, 0), *border, (0, 0)))
+    """`_folded` when a gradient follows, which needs all that left the ReLU."""
 
     def write(x: jax.Array, index: jax.Array) -> tuple[jax.Array, jax.Array]:
-        pooled, winners = _pool(padded[index], weight, shift)
+        pooled, winners = _pool(chunks[index], weight, shift)
         x = jax.lax.dynamic_update_index_in_dim(x, pooled, index, 1, allow_negative_indices=False)
         return x, winners
 
@@ -112,8 +117,11 @@ def _forward(chunks: Any, weight: Any, shift: Any, then: Any) -> tuple[jax.Array
 
 def _pool(images: jax.Array, weight: jax.Array, shift: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Returns what leaves the ReLU, and the tap of the pool that it came from, as [P, n, F]."""
+    border = jax.lax.padtype_to_pads(images.shape[1:3], weight.shape[:2], (2, 2), "SAME")
+    padded = jnp.pad(images, ((0, 0), *border, (0, 0)))
+    padded = view(padded, *padded.shape)  # Or XLA leaves it to the convolution, which is slower.
     layout = ("NHWC", "HWIO", "NHWC")
-    y = jax.lax.conv_general_dilated(images, weight, (2, 2), "VALID", dimension_numbers=layout)
+    y = jax.lax.conv_general_dilated(padded, weight, (2, 2), "VALID", dimension_numbers=layout)
     pixels, _ = cpu_ops.reads(y.shape[1:3], _POOL, 2)
 
     def largest(y: jax.Array) -> tuple[jax.Array, jax.Array]:

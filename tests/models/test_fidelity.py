@@ -12,7 +12,8 @@ import pytest
 import emergent_icl
 from benchmarks import baseline
 from emergent_icl.data.dataset import Statistics
-from emergent_icl.models.layers import Mode
+from emergent_icl.models import cpu_ops, cpu_stem, resnet
+from emergent_icl.models.layers import BatchNorm, Mode
 from emergent_icl.models.network import Network
 
 PLAIN = Statistics(np.zeros(()), np.ones(()))
@@ -136,3 +137,123 @@ def test_fast_path_equals_the_plain_implementation(changes, shape, dtype, tolera
         scale = max(np.abs(leaf).max() for leaf in jax.tree.leaves(expected_gradients))
         close = functools.partial(np.testing.assert_allclose, rtol=0, atol=tolerance * scale)
         jax.tree.map(close, renamed(gradients), expected_gradients)
+
+
+def images_last(x):
+    """Swaps [N, H, W, C] with the CPU's [C, H, W, N]."""
+    return x.swapaxes(0, 3)
+
+
+def assert_same(actual, expected, tolerance=1e-9):
+    def close(one, other):
+        one, other = np.asarray(one, float), np.asarray(other, float)
+        np.testing.assert_allclose(one, other, rtol=0, atol=tolerance * np.abs(other).max())
+
+    jax.tree.map(close, actual, expected)
+
+
+def with_norm(layer, training, channels, average=lambda x: x):
+    """Makes `layer(norm, *inputs)` a function of the norm's [scale, offset] and the inputs.
+
+    It gives the output, the running moments and the gradients of the output's sines.
+    """
+
+    def function(affine, *inputs):
+        def forward(*inputs):
+            return layer(BatchNorm(channels, Mode(training, average), "norm"), *inputs)
+
+        def loss(affine, *inputs):
+            params = {"norm": {"scale": affine[0], "offset": affine[1]}}
+            state = {"norm": {"moments": abs(affine), "weight": np.ones((), affine.dtype)}}
+            y, state = hk.transform_with_state(forward).apply(params, state, None, *inputs)
+            return jax.numpy.sin(y).sum(), (y, state["norm"]["moments"])
+
+        if not training:
+            return loss(affine, *inputs)[1]
+        gradients, results = jax.grad(loss, range(1 + len(inputs)), has_aux=True)(affine, *inputs)
+        return *results, gradients
+
+    return function
+
+
+@pytest.mark.parametrize(("size", "stride"), [(1, 1), (1, 2), (3, 1), (3, 2)])
+def test_cpu_convolution_equals_the_stock_one(size, stride):
+    rng = np.random.default_rng(0)
+    x, weight = rng.normal(size=(2, 5, 4, 3)), rng.normal(size=(size, size, 3, 6))
+
+    def fast(x, weight, stride):
+        return images_last(cpu_ops.convolve(images_last(x), weight, stride))
+
+    def results(convolve):
+        y, backward = jax.vjp(lambda x, weight: convolve(x, weight, stride), x, weight)
+        return y, backward(jax.numpy.sin(y))
+
+    with jax.enable_x64():
+        assert_same(*jax.jit(lambda: (results(fast), results(resnet._convolve)))())
+
+
+def cpu_norm(norm, x):
+    return images_last(cpu_ops.normalize(norm, images_last(x)))
+
+
+def test_cpu_norm_on_two_devices_equals_the_stock_one_on_the_whole_batch():
+    rng = np.random.default_rng(0)
+    affine, x = rng.normal(size=(2, 3)), rng.normal(2, size=(10, 3, 2, 3))
+    shared = with_norm(cpu_norm, True, 3, lambda x: jax.lax.pmean(x, "devices"))
+    shared = jax.vmap(shared, (None, 0), axis_name="devices")
+    with jax.enable_x64():
+        y, moments, (of_affine, of_x) = jax.device_get(
+            jax.jit(shared)(affine, np.stack(np.split(x, 2)))
+        )
+        expected = jax.jit(with_norm(lambda norm, x: norm(x, 3), True, 3))(affine, x)
+    joined = np.concatenate(y), moments[0], (of_affine.sum(0), np.concatenate(of_x))
+    assert_same(joined, expected)
+
+
+def test_cpu_norm_keeps_float32_precision_over_a_large_and_nearly_blank_batch():
+    x = np.full((288, 27, 27, 1), 30.1, np.float32)
+    x[0] = 0
+    y, _, _ = jax.jit(with_norm(cpu_norm, True, 1))(np.float32([[1], [0]]), x)
+    exact = x.astype(float)
+    assert_same(y, (exact - exact.mean()) / np.sqrt(exact.var() + 1e-5), 1e-5)
+
+
+def stem_inputs(shape):
+    """Returns the norm's parameters, the two kernels, and images that are mostly white."""
+    rng = np.random.default_rng(0)
+    kernels = rng.normal(0, 0.3, (7, 7, shape[-1], 6)), rng.normal(size=(1, 1, 6, 5))
+    return rng.normal(size=(2, 6)), *kernels, (rng.random(shape) > 0.05).astype(float)
+
+
+def stock_stem(norm, weight, then, images):
+    return resnet._stem(jax.lax.stop_gradient(images), weight, norm, then)
+
+
+def fast_stem(norm, weight, then, images):
+    return images_last(cpu_stem.stem(images, weight, norm, then))
+
+
+@pytest.mark.parametrize(
+    ("shape", "training"),
+    [
+        ((6, 41, 44, 2), True),  # In two chunks, with an odd and an even side.
+        ((6, 41, 44, 2), False),
+        ((3, 2, 5, 1), True),  # Smaller than the kernel.
+    ],
+)
+def test_cpu_stem_equals_the_stock_one(shape, training):
+    inputs = stem_inputs(shape)
+    with jax.enable_x64():
+        fast, stock = (jax.jit(with_norm(stem, training, 6)) for stem in (fast_stem, stock_stem))
+        assert_same(fast(*inputs), stock(*inputs))
+
+
+def test_cpu_stem_on_two_devices_equals_the_stock_one_on_the_whole_batch():
+    *params, images = stem_inputs((4, 9, 9, 1))
+    shared = with_norm(fast_stem, True, 6, lambda x: jax.lax.pmean(x, "devices"))
+    shared = jax.jit(jax.vmap(shared, (None, None, None, 0), axis_name="devices"))
+    with jax.enable_x64():
+        y, moments, gradients = jax.device_get(shared(*params, np.stack(np.split(images, 2))))
+        *expected, expected_gradients = jax.jit(with_norm(stock_stem, True, 6))(*params, images)
+    assert_same([np.concatenate(y), moments[0]], expected)
+    assert_same(tuple(part.sum(0) for part in gradients[:3]), expected_gradients[:3])
