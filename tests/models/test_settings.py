@@ -182,3 +182,23 @@ def test_symbols_go_through_an_embedding():
     model = Model(data__source="symbols", data__augment=False)
     table = model.weights.params["encoder"]["embedding"]
     assert close(model.activations()["items"], table[model.items])
+
+
+def test_hooks_see_the_resnets_groups_alike_on_every_platform():
+    model = Model(model__encoder="resnet", model__layers=1, data__image_size=12)
+    weights = dataclasses.replace(model.weights, norms=jax.tree.map(np.abs, model.weights.norms))
+
+    def seen(platform):
+        found = {}
+
+        def hook(name, x):
+            return found.setdefault(name, x[:, :, ::-1] if name == "encoder/group0" else x)
+
+        mode = Mode(platform=platform, hook=hook, wanted=["encoder/group0", "encoder/group3"])
+        model.network(weights, Inputs(model.batch.labels[:, :-1], model.items), mode)
+        return found
+
+    cpu, stock = (jax.jit(seen, static_argnums=0)(platform) for platform in ("cpu", "tpu"))
+    assert cpu["encoder/group0"].shape == (8, 9, 3, 3, 16)
+    assert close(cpu["encoder/group3"].mean((2, 3)), cpu["items"])
+    assert all(np.allclose(cpu[name], stock[name], rtol=1e-3, atol=1e-3) for name in cpu)
