@@ -1,7 +1,7 @@
 """Multi-query associative recall (Arora et al. 2023), at a small vocabulary.
 
     emergent-icl train --config=recall --workdir=runs/recall
-    emergent-icl sweep --config=recall --sweep=trade_off --workdir=runs/trade_off
+    emergent-icl sweep --config=recall --sweep=recall,trade_off --workdir=runs/sweeps
 
 docs/tokens.md has the results.
 """
@@ -9,24 +9,27 @@ docs/tokens.md has the results.
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
-from emergent_icl.training.sweeps import SWEEPS, Check, grid
+from emergent_icl.training.sweeps import SWEEPS, Check, Point, Sweep, grid
 
 
 def get_config() -> ConfigDict:
     config = settings.defaults()
     config.recipe = config.task = "recall"
-    config.steps = 1_500
+    config.steps = 800
+    config.batch_size = 64
     config.evaluators = ("recall",)
-    config.eval_every = 100
-    config.checkpoint_every = 500
+    config.eval_every = 50
+    config.checkpoint_every = 100
 
+    config.data.vocabulary = 64
     config.data.p_bursty = 1.0
 
     config.model.layers = 2
     config.model.heads = 1
     config.model.attention_only = True
     config.model.positions = "learned"
-    config.model.tied_head = True
+    # With the usual scales and a tied head, it often finds two of the pairs by place and stops.
+    config.model.initial_std = 0.1
 
     config.optimizer.learning_rate = 3e-3
     config.optimizer.warmup_steps = 100
@@ -35,14 +38,23 @@ def get_config() -> ConfigDict:
     return config
 
 
+SWEEPS["recall"] = Sweep(
+    [Point("4", {})],
+    title="Multi-query associative recall (Arora et al. 2023)",
+    axis="Pairs",
+    show=("recall", "recall/loss"),
+    claim="Two layers of attention recall 99% of the values.",
+    checks=[Check("recall", "4", 0.99)],
+)
+
 SWEEPS["trade_off"] = grid(
     {"data.p_bursty": (0.0, 0.9, 1.0), "data.zipf_exponent": (0.0, 1.0)},
     base={
-        "steps": 1_500,
+        "steps": 1_200,
         "evaluators": ("icl", "iwl", "iwl_top10", "ciwl"),
-        "eval_every": 150,
+        "eval_every": 120,
         "eval_sequences": 250,
-        "checkpoint_every": 1_500,
+        "checkpoint_every": 1_200,
         "data.length": 16,
         "data.vocabulary": 128,
         "data.fixed_share": 0.5,
