@@ -48,6 +48,11 @@ class TokenSamples:
     def inputs(self) -> Inputs:
         return Inputs(self.tokens)
 
+    @property
+    def is_sparse(self) -> bool:
+        """Whether only some predictions are scored. A prompt's last one never is."""
+        return bool(self.batch.scored.any() and not self.batch.scored[:, :-1].all())
+
     def constants(self) -> dict[str, Score]:
         return {}
 
@@ -61,7 +66,7 @@ class TokenSamples:
 
         Where only some predictions are scored, those are coloured and followed by their target.
         """
-        placed, line, partly = [], 0.0, not self.batch.scored[:, :-1].all()
+        placed, line, partly = [], 0.0, self.is_sparse
         for row in range(min(len(self.tokens), _MAX_DRAWN)):
             column = 0
             for place, token in enumerate(self.tokens[row, :_MAX_WRITTEN]):
@@ -126,9 +131,9 @@ def previous_token_scores(attention: np.ndarray) -> np.ndarray:
 
 
 def induction_scores(attention: np.ndarray, batch: Batch) -> np.ndarray:
-    """Attention to what followed this token before, less that to as many other tokens. [L, H].
+    """Attention to what followed this token before, less what even attention would give. [L, H].
 
-    It is the mean over the scored places that can see both. Even attention scores 0.
+    It is the mean over the scored places whose token has come before.
     """
     tokens, visible = batch.labels, np.tri(attention.shape[-1], dtype=bool)
     before = np.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
@@ -136,8 +141,7 @@ def induction_scores(attention: np.ndarray, batch: Batch) -> np.ndarray:
     found = follows.sum(2, keepdims=True)
     usable = (found > 0) & batch.scored[..., None]
     require(usable.any(), "Induction needs sequences in which a scored token has come before.")
-    others = visible.sum(1, keepdims=True) - found  # The first token is always one.
-    weights = np.where(follows, 1, -found / others) * (visible & usable)
+    weights = (follows - found / visible.sum(1, keepdims=True)) * (visible & usable)
     return np.einsum("nlhst,nst->lh", attention, weights.astype(np.float32)) / usable.sum()
 
 
@@ -148,8 +152,7 @@ def plot_attention(
     layers, heads, length, _ = attention.shape[1:]
     require(-length <= token < length, f"token={token} must be below the length, {length}.")
     scored = np.flatnonzero(samples.batch.scored[row])
-    is_drawn = samples.evaluator and len(scored)
-    token = scored[-1] if token == -1 and is_drawn else token % length
+    token = scored[-1] if token == -1 and samples.is_sparse and len(scored) else token % length
     size = (min(0.13 * token + 3, 18), 0.24 * layers * heads + 1.8)
     figure = plots.Figure(size, layout="constrained")
     ax = figure.subplots()

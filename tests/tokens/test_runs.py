@@ -1,6 +1,7 @@
 """Token tasks through the common loop, and as loaded runs."""
 
 import doctest
+import re
 import shutil
 
 import numpy as np
@@ -97,7 +98,7 @@ def test_head_scores_find_the_two_heads_of_an_induction_circuit():
     even = np.tri(5) / np.arange(1, 6)[:, None]
     attention = np.stack([even, np.eye(5)[[0, 0, 1, 2, 3]], np.eye(5)[[0, 0, 0, 1, 2]]])[None, None]
     np.testing.assert_allclose(
-        tokens.induction_scores(attention, batch), [[0, -7 / 24, 1]], atol=1e-6
+        tokens.induction_scores(attention, batch), [[0, -0.225, 0.775]], atol=1e-6
     )
     previous = tokens.previous_token_scores(attention)[0, :2]
     np.testing.assert_allclose(previous, [0, 1 - np.mean(1 / np.arange(2, 6))], atol=1e-6)
@@ -118,6 +119,16 @@ def test_a_users_sampler_is_checked(monkeypatch, stream, message):
     monkeypatch.setitem(tasks.TASKS, "mine", mine)
     with pytest.raises(UserError, match=message):
         common.task("paper", {"task": "mine", "evaluators": ("mine",)}).sample(common.rng(), 3)
+
+
+def test_the_manuals_own_task_trains(monkeypatch, tmp_path):
+    monkeypatch.setitem(tasks.TASKS, "copying", None)  # So that it is removed afterwards.
+    (code,) = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs/tokens.md").read_text(), re.S)
+    (tmp_path / "copying.py").write_text(code)
+    run = common.train(common.tiny(tmp_path / "copying.py", {"model.layers": 1}), tmp_path / "run")
+    drawn = run.sample()
+    np.testing.assert_array_equal(drawn.batch.targets[drawn.batch.scored], drawn.tokens[:, 1:9].ravel())
+    assert run.score()["accuracy"].mean() == pytest.approx(run.metrics["copying/accuracy"].iloc[-1])
 
 
 @pytest.mark.parametrize("module", [corpus, markov, streams])
