@@ -43,15 +43,20 @@ def get_config() -> ConfigDict:
     return config
 
 
+# Shuffling words also destroys grammar, of which shuffled runs keep much.
 SWEEPS["shuffling"] = Sweep(
-    [Point("real", {"data.shuffle": 0}), Point("shuffled", {"data.shuffle": 1})],
-    title="Real text against shuffled words, both tested on real held-out text",
+    [
+        Point("real", {"data.shuffle": 0}),
+        Point("shuffled runs of 8", {"data.shuffle": 8}),
+        Point("shuffled words", {"data.shuffle": 1}),
+    ],
+    title="Real and shuffled text, both tested on real held-out text",
     axis="Training order",
-    show=("text/loss", "text/in_context_score", "text/rare.shown", "text/rare.new"),
-    claim="Only real order teaches a model to use a long context, and to expect a rare word that "
-    "it has seen there.",
+    show=("text/loss", "text/in_context_score", "text/rare.shown", "text/rare.new", "repeats/loss"),
+    claim="Only the real order teaches a model to gain from a long context, and to copy from it.",
     checks=[
-        Check("text/in_context_score", "shuffled", "real", margin=0.01),
-        Check("text/rare.shown", "shuffled", "real"),
+        Check("text/in_context_score", "shuffled words", "real", margin=0.01),
+        Check("text/in_context_score", "shuffled runs of 8", "real", margin=0.01),
+        Check("repeats/loss", "shuffled words", "real"),
     ],
 )
