@@ -12,10 +12,10 @@ import numpy as np
 from emergent_icl import files, settings
 from emergent_icl.analysis import results, words
 from emergent_icl.analysis.results import Result, Values
-from emergent_icl.errors import require
+from emergent_icl.errors import require, tell
 from emergent_icl.runs import directory, plots
 from emergent_icl.runs.directory import RunDir
-from emergent_icl.training import manifests
+from emergent_icl.training import identity, manifests
 from emergent_icl.training.sweeps import Plan, Point, Sweep
 
 _DEEPEST = 8
@@ -97,7 +97,11 @@ def collect(workdir: files.PathLike) -> list[Study]:
     """Reads a directory's sweeps. Without any, its runs together count as one."""
     root = files.as_path(workdir)
     if plans := manifests.read_all(root):
-        return [_of_plan(root, plan) for plan in plans]
+        listed = {str(root / member.folder) for plan in plans for member in plan.members}
+        found = (run for run in directory.find(root, _DEEPEST) if str(run.path) not in listed)
+        others = [results.read(run, os.path.relpath(run.path, root)) for run in found]
+        swept = [_of_plan(root, plan) for plan in plans]
+        return [*swept, of_runs(others, "runs.unlisted")] if others else swept
     runs = [results.read(run, os.path.relpath(run.path, root)) for run in find(root)]
     study = of_runs(runs, "run" if RunDir(root).exists() else "runs")
     sweep = dataclasses.replace(study.sweep, title=root.name, show=study.headlines)
@@ -122,7 +126,12 @@ def of_runs(runs: Sequence[Result], name: str) -> Study:
     varied = [key for key in results.differing(runs) if key == "steps" or key not in idle]
     alike = collections.defaultdict(list)
     for run in runs:
-        alike[tuple(run.values.get(key) for key in varied)].append(run)
+        values = tuple(run.values.get(key) for key in varied)
+        seeds = (other for other in alike[values] if other.values["seed"] == run.values["seed"])
+        if twin := next((other for other in seeds if _agree(other, run)), None):
+            tell(f"{run.folder} repeats {twin.folder}, seed and all, and is not counted again.")
+        else:
+            alike[values].append(run)
     pools = []
     for values, seeds in alike.items():
         label = ", ".join(f"{key}={words.value(value)}" for key, value in zip(varied, values))
@@ -203,10 +212,12 @@ def _may_choose_items(key: str) -> bool:
 
 
 def _agree(first: Result, second: Result) -> bool:
-    """Digests of what runs compute can be compared only under the same libraries."""
     if first.record and second.record and first.fingerprint != second.fingerprint:
         return False
     one, other = (run.record.get("computation") for run in (first, second))
-    if not one or not other or one["under"] != other["under"]:
+    if not one or not other:
         return True
-    return all(other["digests"].get(part, d) == d for part, d in one["digests"].items())
+    parts = [part for part in one["digests"] if identity.comparable(one, other, part)]
+    return all(
+        other["digests"].get(part, one["digests"][part]) == one["digests"][part] for part in parts
+    )

@@ -1,5 +1,6 @@
 """The commands. Each imports what it needs when it runs, so that `--help` does not wait for JAX."""
 
+import functools
 import json
 from typing import Any
 
@@ -51,15 +52,13 @@ def sweep(call: Invocation) -> None:
     from emergent_icl.training import configs, scheduler
 
     given, is_lead = call.flags, True
-    shard, plans = scheduler.shard_of(given.shard), sweep_plans(call)
+    shard, plans = scheduler.shard_of(given.shard), sweep_plans(call, given.workdir)
     if not given.list:
         if not given.spread:
             scheduler.use_one_thread()
         is_lead = _join_cluster(call)
-        plugins = list(given.plugin)
-        if given.config in configs.shipped() or not given.config.lower().endswith(".json"):
-            plugins.append(given.config)
-        scheduler.run(plans, given.workdir, given.parallel, shard, plugins, given.spread)
+        prepare = functools.partial(configs.load, given.plugin, given.config)
+        scheduler.run(plans, given.workdir, given.parallel, shard, prepare, given.spread)
     if is_lead:
         print(scheduler.listing(plans, given.workdir, shard))
 
@@ -78,10 +77,11 @@ def launch(call: Invocation) -> None:
     command.main(call)
 
 
-def sweep_plans(call: Invocation) -> list[Any]:
-    from emergent_icl import settings
+def sweep_plans(call: Invocation, workdir: str = "") -> list[Any]:
+    """With `workdir`, a grid keeps the order of axes that it has there."""
+    from emergent_icl import files, settings
     from emergent_icl.settings import parsing
-    from emergent_icl.training import sweeps
+    from emergent_icl.training import manifests, sweeps
 
     axes = {}
     for axis in call.flags.grid:
@@ -93,7 +93,8 @@ def sweep_plans(call: Invocation) -> list[Any]:
     require(not (axes and call.flags.sweep), "Give --sweep or --grid; the two are not crossed.")
     chosen = sweeps.named(call.flags.sweep, call.config.recipe)
     if axes:
-        chosen["-".join(key.rpartition(".")[2] for key in axes)] = sweeps.grid(axes)
+        keys = manifests.order_of_axes(files.as_path(workdir), list(axes)) if workdir else axes
+        chosen[sweeps.grid_name(keys)] = sweeps.grid({key: axes[key] for key in keys})
     require(chosen, "sweep needs --sweep=NAME, such as burstiness or all, or --grid=KEY=A,B.")
     return [
         sweeps.plan(name, sweep, call.config, call.flags.seeds, call.overrides)

@@ -120,9 +120,7 @@ def _config(values: flags.FlagValues) -> Any:
         return None
     from emergent_icl.training import configs
 
-    for plugin in values.plugin:
-        configs.load_plugin(plugin)
-    return configs.get_config(values.config) if "config" in values else None
+    return configs.load(values.plugin, values.config if "config" in values else None)
 
 
 def _setting_flags(config: Any) -> flags.FlagValues:

@@ -28,6 +28,11 @@ def pair(arrays: Arrays, label: str, where: str) -> tuple[np.ndarray, np.ndarray
     holds = f"{where} holds {_listed(arrays)}."
     splits = _item_names(readable)
     require(splits, f"{holds} It needs one array of numbers as its items, or one named x.")
+    unreadable = [key for key in arrays.keys() - readable.keys() if _words(key) & set(_LABELS)]
+    require(
+        label or not unreadable,
+        f"{holds} Save {''.join(unreadable[:1])} with .astype(str), or choose with data.label.",
+    )
     pairs = {}
     for split, name in splits.items():
         own = split if len(splits) > 1 else frozenset()

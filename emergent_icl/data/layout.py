@@ -13,7 +13,7 @@ Parts = tuple[str, ...]
 _SPLIT = re.compile(r"\b(train|test|eval|val|dev)(ing|id|idation|uation)?\b")
 # Only a name can betray an unsorted folder that lies among the classes. A train is a subject.
 _NO_SUBJECT = re.compile(
-    r"(un(sorted|labell?ed|classified|categori[sz]ed)|thumbs|thumbnails?|images"
+    r"(un(sorted|labell?ed|classified|categori[sz]ed)|thumbs|thumbnails?|images|all|hold ?out"
     r"|test(ing)?|val(id|idation)?)( set| images)?"
 )
 # Omniglot numbers the characters of each alphabet, so such a name needs its parent's.
@@ -92,10 +92,29 @@ def _refuse_unsorted(own: dict[Parts, int]) -> None:
 def _subjects(own: dict[Parts, int]) -> dict[Parts, Parts]:
     """Folders go by their names. An only child adds its parent's, unless a class has its name."""
     names = {_subject(parts, 1) for parts, levels in own.items() if levels == 1}
-    return {
+    subjects = {
         parts: _subject(parts, 1 if _subject(parts, 1) in names else levels)
         for parts, levels in own.items()
     }
+    bare = _without_marks({subject[-1] for subject in subjects.values()})
+    return {parts: (*subject[:-1], bare[subject[-1]]) for parts, subject in subjects.items()}
+
+
+def _without_marks(names: set[str]) -> dict[str, str]:
+    """Drops a number from 00.owl if owl is there too, and a word that only tells splits apart.
+
+    Such a word, as in owl_seen and owl_unseen, is one of up to three that every subject has.
+    """
+    bare = {name: re.sub(r"^\d+\W+", "", name) for name in names}
+    bare = {name: rest if rest in names else name for name, rest in bare.items()}
+    for split in (lambda name: name.rpartition(" ")[::2], lambda name: name.partition(" ")[::-2]):
+        parted = {name: split(name) if " " in name else (name, "") for name in bare.values()}
+        subjects, marks = ({pair[side] for pair in parted.values()} for side in (0, 1))
+        complete = len(parted) == len(subjects) * len(marks)
+        numbered = any(character.isdigit() for character in "".join(marks))
+        if complete and not numbered and 2 <= len(marks) <= min(3, len(subjects)):
+            return {name: parted[rest][0] for name, rest in bare.items()}
+    return bare
 
 
 def _subject(parts: Parts, levels: int) -> Parts:

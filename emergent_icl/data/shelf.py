@@ -11,12 +11,18 @@ T = TypeVar("T")
 
 
 class _Watched(ConfigDict):
-    """Notes which settings are read."""
+    """Notes which settings are read. Any use but a look-up, such as a copy, reads them all."""
 
     def __getitem__(self, key: str) -> Any:
-        value = super().__getitem__(key)
-        self.__dict__.setdefault("_read", {})[key] = value
-        return value
+        state = object.__getattribute__(self, "__dict__")
+        state.get("_read", set()).add(key)
+        return state["_fields"][key]
+
+    def __getattribute__(self, name: str) -> Any:
+        if name in ("_fields", "__dict__"):
+            state = object.__getattribute__(self, "__dict__")
+            state.get("_read", set()).update(state.get("_fields", ()))
+        return object.__getattribute__(self, name)
 
 
 class Shelf:
@@ -32,7 +38,8 @@ class Shelf:
                 if loader is load and all(data[key] == value for key, value in read.items()):
                     return loaded
             watched = _Watched(data.to_dict()).lock()
-            read = watched.__dict__["_read"] = {}
+            keys: set[str] = set()
+            object.__setattr__(watched, "_read", keys)
             loaded = load(watched)
-            self._entries.append((load, read, loaded))
+            self._entries.append((load, {key: data[key] for key in keys if key in data}, loaded))
             return loaded

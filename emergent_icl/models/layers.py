@@ -85,12 +85,7 @@ class Linear(hk.Module):
         init = self.init or hk.initializers.VarianceScaling(1.0, "fan_in")
         weight = hk.get_parameter("weight", (x.shape[-1], self.width), init=init)
         bias = hk.get_parameter("bias", (self.width,), init=jnp.zeros)
-        rows, weight = x.reshape(-1, x.shape[-1]), weight.astype(x.dtype)
-        if self.width < len(weight):  # A CPU finds the weight's gradient faster wide than tall.
-            rows = jnp.inner(rows, jax.lax.optimization_barrier(weight.T))
-        else:
-            rows = rows @ weight
-        rows += bias.astype(x.dtype)
+        rows = x.reshape(-1, x.shape[-1]) @ weight.astype(x.dtype) + bias.astype(x.dtype)
         return rows.reshape(*x.shape[:-1], self.width)
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from emergent_icl import files, settings
-from emergent_icl.errors import UserError, require
+from emergent_icl.errors import UserError, require, tell
 from emergent_icl.runs import checkpoints
 from emergent_icl.runs.checkpoints import Row
 
@@ -75,9 +75,8 @@ class RunDir:
 
     def metrics(self) -> list[Row]:
         rows, whole = self.readable_metrics()
-        require(
-            whole, f"{self.path}/metrics.jsonl is damaged. The run's train command rebuilds it."
-        )
+        if not whole:
+            tell(f"{self.path}/metrics.jsonl has damaged lines, which are passed over.")
         return rows
 
     def readable_metrics(self) -> tuple[list[Row], bool]:
@@ -114,15 +113,19 @@ class RunDir:
             return
         saved, reached = self.config(), self.reached()
         require_same_config(saved, config, f"{self.path} holds a run", self.record(), reached)
-        require(
-            reached <= config.steps,
-            f"steps={config.steps}, but {self.path} has reached step {reached}. Raise steps to "
-            "extend it, or use another --workdir.",
-        )
+        self.require_not_past(config.steps)
         require(
             reached in (0, config.steps) or self.saved_steps(),
             f"{self.path} finished at step {saved.steps}, and its checkpoints are gone, so it "
             "cannot be extended. Restore them, or use another --workdir.",
+        )
+
+    def require_not_past(self, steps: int) -> None:
+        reached = self.reached()
+        require(
+            reached <= steps,
+            f"steps={steps}, but {self.path} has reached step {reached}. Raise steps to extend "
+            "it, or use another --workdir.",
         )
 
     def require_same_data(self, fingerprint: str, config: ConfigDict) -> None:

@@ -124,7 +124,11 @@ class Recorder:
         if not written or written[-1]["step"] <= step:
             return
         last, saved = written[-1]["step"], self._run.config()
-        if last == saved.steps or last // saved.checkpoint_every > step // saved.checkpoint_every:
+        if (
+            not step
+            or last == saved.steps
+            or last // saved.checkpoint_every > step // saved.checkpoint_every
+        ):
             copy = self._run.path / f"metrics.until-{last}.jsonl"
             files.write(copy, "".join(map(_line, written)))
             tell(

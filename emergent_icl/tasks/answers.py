@@ -57,20 +57,24 @@ def chance(task: Sampler, name: str, batch: Batch) -> float:
     """The better of two guesses that ignore the query: a label from the context, or a fixed one."""
     (kind, pool_name), table = kinds.evaluator(name), task.classes
     is_right = batch.labels[:, :-1, None] == right(task, name, batch)[:, None]
-    from_context = float(is_right.any(2).mean())
     if kind.closed:
         ordered = np.sort(batch.labels[:, :-1], axis=1)
         choices = 1 + np.count_nonzero(np.diff(ordered, axis=1), axis=1)
-        return round(float(np.mean(is_right.any((1, 2)) / choices)), 12)
+        return _better(float(np.mean(is_right.any((1, 2)) / choices)), is_right)
     pool = table.pools[pool_name]
     if pool.cumulative is None and kind.own_labels:
         fixed = np.bincount(table.label[pool.members]).max() / len(pool.members)
         fixed /= 1 if kind.any_own_label else task.data.labels_per_class
     else:  # The sampler decides how often each answer comes.
         fixed = np.bincount(right(task, name, batch)[:, 0]).max() / len(batch.labels)
-    # Where labels are shared, a context holds the answer by luck, as often as a fixed guess is it.
-    noise = 3 * np.sqrt(fixed / batch.labels[:, :-1].size)
-    return round(from_context if from_context > fixed + noise else float(fixed), 12)
+    return _better(float(fixed), is_right)
+
+
+def _better(exact: float, is_right: np.ndarray) -> float:
+    """Returns what copying a random context label scores, if that is clearly more than `exact`."""
+    shares = is_right.any(2).mean(1)
+    noise = 3 * shares.std() / np.sqrt(len(shares))
+    return round(float(shares.mean()) if shares.mean() > exact + noise else exact, 12)
 
 
 def columns(task: Sampler, batch: Batch) -> dict[str, np.ndarray]:

@@ -104,7 +104,8 @@ class Pairs:
             )
         constants = {"copied_queries": Score(copied)} if copied.any() else {}
         chance = answers.chance(task, name, batch)
-        return Exam(name, batch, self.answers(name, batch), chance, constants)
+        rule = "closed" if kinds.evaluator(name)[0].closed else "open"
+        return Exam(name, batch, self.answers(name, batch), chance, constants, rule=rule)
 
     def answers(self, name: str, batch: Batch) -> np.ndarray:
         return answers.right(self.dataset.task, name, batch)

@@ -43,6 +43,7 @@ class Exam:
       answers: What `Task.measure` needs beside the batch, also with a row for each sequence.
       chance: The accuracy of a guess that ignores the query, if that is known.
       constants: Scores that do not depend on the model, reported beside those that do.
+      rule: Whatever else decides how its answers are scored.
       inputs: What the model is shown, if a user has made it and not `Task.inputs`.
     """
 
@@ -52,6 +53,7 @@ class Exam:
     chance: float | None = None
     constants: Mapping[str, Score] = dataclasses.field(default_factory=dict)
     inputs: Inputs | None = None
+    rule: str = ""
 
 
 class Task(Protocol):

@@ -3,7 +3,7 @@
 import importlib
 import os
 import pkgutil
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -61,6 +61,13 @@ def load_plugin(name: str) -> None:
         importlib.import_module(f"{_PACKAGE}.{name}")
     else:
         plugins.run_file(name)
+
+
+def load(plugin_files: Sequence[str], name: str | None) -> ConfigDict | None:
+    """Runs a command's plugins and then reads its config, either of which may add to mappings."""
+    for plugin in plugin_files:
+        load_plugin(plugin)
+    return None if name is None else get_config(name)
 
 
 def check(config: ConfigDict) -> None:

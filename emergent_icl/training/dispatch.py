@@ -27,6 +27,7 @@ class Dispatch:
         self._root, self._members, self._place = root, members, place
         self._wait_for_others = wait_for_others
         self._steps = {member.folder: self._recorded_step(member) for member in members}
+        self._stopping = False
         self._outcomes: dict[str, str] = {}
         total = sum(member.shared.steps for member in members)
         self._progress = Progress(total, sum(self._steps.values()), place.is_lead and total > 0)
@@ -63,47 +64,39 @@ class Dispatch:
                     member = queue.popleft()
                 except IndexError:
                     return
-                if not self._train(worker, member, patient, request):
-                    team.remove(worker)
+                if self._train(worker, member, patient) == "stopped":
                     return
 
         pool = concurrent.futures.ThreadPoolExecutor(max(len(team), 1))
-        running, stopping = {pool.submit(drive, worker) for worker in list(team)}, False
+        running = {pool.submit(drive, worker) for worker in team}
         while running:
             done, running = concurrent.futures.wait(running, timeout=0.1)
             for future in done:
                 if future.exception() and not request.signal_number:
                     queue.clear()  # A fault in the user's code would meet every run.
                 future.result()
-            if request.signal_number and not stopping:
-                stopping = True
-                for worker in list(team):
+            if request.signal_number and not self._stopping:
+                self._stopping = True
+                for worker in team:
                     worker.stop()
             self._show()
         pool.shutdown()
 
-    def _train(
-        self, worker: Worker, member: Member, patient: bool, request: signals.StopRequest
-    ) -> bool:
-        """Returns whether the worker can take another run."""
+    def _train(self, worker: Worker, member: Member, patient: bool) -> str:
         path, began = str(self._root / member.folder), time.monotonic()
 
         def on_step(step: int) -> None:
             self._steps[member.folder] = step
 
-        try:
-            outcome = worker.train(path, settings.flatten(member.config), patient, on_step)
-            alive = outcome != "stopped"
-        except ChildProcessError as error:
-            outcome, alive = "stopped" if request.signal_number else f"failed: {error}", False
+        outcome = worker.train(path, settings.flatten(member.config), patient, on_step)
         self._outcomes[member.folder] = outcome
         if outcome in DONE:
             on_step(member.shared.steps)
             place = f"[{len(self._with(*DONE))}/{len(self._members)}]"
             self._say(f"{place} {member.folder} {outcome} in {time.monotonic() - began:.0f} s")
-        elif outcome.startswith("failed"):
+        elif outcome.startswith("failed") and not self._stopping:
             self._say(f"error: {member.folder} {outcome}")
-        return alive
+        return outcome
 
     def _show(self) -> None:
         (when, then), now = self._noted, time.monotonic()

@@ -47,7 +47,7 @@ def questions(task: Task, exams: Iterable[Exam]) -> dict[str, str]:
     found = {}
     for name in (exam.name for exam in exams):
         exam = task.exam(np.random.default_rng(_SEEDLESS), name, _count(task) // 8 + 1)
-        found[f"evaluator {name}"] = of_arrays((exam.batch, exam.answers, exam.chance or 0))
+        found[f"evaluator {name}"] = of_arrays((exam.batch, exam.answers, exam.rule))
     return found
 
 
@@ -76,7 +76,7 @@ def of(stages: Sequence[Stage], exams: Sequence[Exam]) -> dict[str, Any]:
         parts[f"training sequences{suffix}"] = sequences(stage.task)
         if has_users_model(stage.task.config):
             parts[f"model, hooks, loss or metrics{suffix}"] = model(stage.task, exams)
-    return {"under": _environment(), "digests": parts}
+    return {"under": _environment(), "streams": _streams(), "digests": parts}
 
 
 def require_same(run: RunDir, current: dict[str, Any], reached: int) -> None:
@@ -88,7 +88,7 @@ def require_same(run: RunDir, current: dict[str, Any], reached: int) -> None:
         start = re.search(r" after step (\d+)$", part)
         if current["digests"].get(part, digest) == digest or (start and int(start[1]) >= reached):
             continue
-        if saved["under"] != current["under"]:
+        if not comparable(saved, current, part):
             tell(f"The libraries have changed since {run.path} began, so its {part} is unchecked.")
             continue
         raise UserError(
@@ -97,25 +97,20 @@ def require_same(run: RunDir, current: dict[str, Any], reached: int) -> None:
         )
 
 
+def comparable(first: dict[str, Any], second: dict[str, Any], part: str) -> bool:
+    """Programs change with any library, and draws only with NumPy's random streams."""
+    basis = "under" if part.startswith("model") else "streams"
+    return first.get(basis) == second.get(basis)
+
+
 def _count(task: Task) -> int:
     return max(64, _TOKENS // task.network.example.labels.shape[1])
 
 
 def _trace(function: Callable[..., Any], *arguments: Any) -> str:
-    traced = jax.make_jaxpr(function)(*arguments)
-    # Without the names and addresses of Python functions.
-    text = str(traced.jaxpr)
-    text = re.sub(r"name=\S+| at 0x[0-9a-f]+|<function [^>]*>|\w+ at \S+:\d+", "", text)
-    return of_arrays([" ".join(text.split()), *_constants(traced)])
-
-
-def _constants(traced: Any) -> list[Any]:
-    found = list(getattr(traced, "consts", ()))
-    for equation in getattr(traced, "jaxpr", traced).eqns:
-        for inner in jax.tree.leaves(equation.params):
-            if hasattr(inner, "eqns"):
-                found += _constants(inner)
-    return found
+    """The program as it is lowered, which is without what feeds no result, and without names."""
+    lowered = jax.jit(function).trace(*arguments).lower(lowering_platforms=("cpu",))
+    return of_arrays(re.sub(r"@[\w.]+", "@", lowered.as_text()).encode())
 
 
 def of_arrays(tree: Any) -> str:
@@ -128,8 +123,14 @@ def of_arrays(tree: Any) -> str:
 
 
 @functools.cache
+def _streams() -> str:
+    rng = np.random.default_rng(0)
+    draws = [rng.integers(99, size=9), rng.random(9), rng.normal(size=9), rng.permutation(9)]
+    return of_arrays([*draws, rng.choice(3, 9, p=[0.2, 0.3, 0.5]), rng.dirichlet([1, 1])])
+
+
+@functools.cache
 def _environment() -> str:
-    """Traces, and rarely random streams, change between versions without a change of meaning."""
     root = pathlib.Path(emergent_icl.__file__).parent
     rooms = ("data", "models", "tasks", "training")
     code = [path.read_bytes() for room in rooms for path in sorted((root / room).glob("*.py"))]

@@ -12,7 +12,7 @@ from typing import Any
 from emergent_icl import claims, files, settings
 from emergent_icl.errors import UserError, require, tell
 from emergent_icl.runs import directory
-from emergent_icl.training.sweeps import Check, Member, Plan, Point, Sweep
+from emergent_icl.training.sweeps import Check, Member, Plan, Point, Sweep, grid_name
 
 
 def read_all(root: files.Path) -> list[Plan]:
@@ -79,16 +79,20 @@ def joined(root: files.Path, plan: Plan) -> tuple[Plan, Plan]:
     before = read(_path(root, plan))
     old = {member.point.label: member for member in before.members}
     new = {member.point.label: member for member in plan.members}
-    axes = {*varied(before), *varied(plan)}
-    common = {k: v for k, v in settings.flatten(plan.members[0].shared).items() if k not in axes}
+    axes = [key for key in (*varied(before), *varied(plan)) if key in settings.SETTINGS]
     whole: dict[str, Member] = {}
     for label, member in old.items():
         values = settings.flatten(member.shared)
-        config = new[label].shared if label in new else settings.restored(values | common)
+        changes = {key: values[key] for key in member.point.changes or axes if key in axes}
+        config = settings.resolved(settings.changed(plan.template, changes))
+        config = new[label].shared if label in new else config
         there = settings.restored(values | {"seed": config.seed})
-        record = _record(root, before, label)
-        holder = f"{root} holds sweep {plan.name}"
+        runs = [directory.RunDir(root / m.folder) for m in before.members if m.home == member.home]
+        runs = [run for run in runs if run.exists()]
+        record, holder = runs[0].record() if runs else {}, f"{root} holds sweep {plan.name}"
         directory.require_same_config(there, config, holder, record, there.steps)
+        for run in runs if config.steps < there.steps else ():  # The report would hide their ends.
+            run.require_not_past(config.steps)
         point = new[label].point if label in new else member.point
         whole[label] = Member(point, member.home, config, member.seed)
     whole |= {label: member for label, member in new.items() if label not in old}
@@ -102,6 +106,16 @@ def joined(root: files.Path, plan: Plan) -> tuple[Plan, Plan]:
     sweep = dataclasses.replace(plan.sweep, points=[member.point for member in whole.values()])
     everything = Plan(plan.name, sweep, placed([*before.members, *plan.members]))
     return dataclasses.replace(plan, members=placed(plan.members)), everything
+
+
+def order_of_axes(root: files.Path, keys: list[str]) -> list[str]:
+    """Returns a grid's keys in the order of the command that began it."""
+    wanted = sorted(grid_name(keys).split("-"))
+    for path in files.children(root / "sweeps"):
+        words = path.stem.split("-")
+        if path.suffix == ".json" and sorted(words) == wanted:
+            return sorted(keys, key=lambda key: words.index(grid_name([key])))
+    return keys
 
 
 @contextlib.contextmanager
@@ -119,8 +133,3 @@ def editing(root: files.Path) -> Iterator[None]:
 
 def _path(root: files.Path, plan: Plan) -> files.Path:
     return root / "sweeps" / f"{plan.name}.json"
-
-
-def _record(root: files.Path, plan: Plan, label: str) -> directory.Record:
-    runs = (directory.RunDir(root / m.folder) for m in plan.members if m.point.label == label)
-    return next((run.record() for run in runs if run.exists()), {})

@@ -28,7 +28,10 @@ def check_directory(root: files.Path, plans: Sequence[Plan]) -> None:
         directory.require_empty(root)
     for member in {m.folder: m for plan in plans for m in plan.members}.values():
         run = RunDir(root / member.folder)
-        if run.path.exists():
+        if run.state(member.shared.steps) == "finished":  # Another sweep may have taken it further.
+            holder, steps = f"{run.path} holds a run", member.shared.steps
+            directory.require_same_config(run.config(), member.config, holder, run.record(), steps)
+        elif run.path.exists():
             run.require_compatible(member.config)
 
 

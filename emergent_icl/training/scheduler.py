@@ -6,7 +6,7 @@ nobody has claimed.
 
 import contextlib
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import jax
 import psutil
@@ -60,14 +60,14 @@ def run(
     workdir: files.PathLike,
     parallel: int = 0,
     shard: Shard = (0, 1),
-    plugins: Sequence[str] = (),
+    prepare: Callable[[], object] = tuple,
     spread: bool = False,
 ) -> None:
     """Trains the plans' runs.
 
     Args:
       parallel: Runs at a time on this host; 0 for one on each device, or on each core of a CPU.
-      plugins: The user's files, which a worker process executes first.
+      prepare: Loads the user's code in a worker process.
       spread: Train one run at a time, over all devices of all hosts.
     """
     require(0 <= parallel <= 1_024, f"--parallel={parallel} must be between 0 and 1,024.")
@@ -91,12 +91,12 @@ def run(
         team: list[Worker] = []
         if own_processes and count and (count > 1 or in_cluster):  # They start during the checks.
             for _ in range(count if parallel else _affordable(count, 0)):
-                team.append(stack.enter_context(contextlib.closing(workers.Child(plugins))))
+                team.append(stack.enter_context(contextlib.closing(workers.Child(prepare))))
         memory = first.on_lead(lambda: _admit(root, plans, Workshop(first, shelf)))
         if own_processes and in_cluster:
             jax.distributed.shutdown()  # So that the loss of a host does not end the others.
-        if team and not parallel:
-            del team[_affordable(len(team), memory) :]
+        while not parallel and len(team) > _affordable(count, memory):
+            team.pop().close()
         for index in range(0 if team else count):
             team.append(workers.Local(Workshop(places[index % len(places)], shelf)))
         homes = first.on_lead(lambda: [m.home for m in _placed(root, plans, shard)])

@@ -7,7 +7,7 @@ import itertools
 import json
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
@@ -102,6 +102,10 @@ def grid(axes: Mapping[str, Sequence[Any]], **fields: Any) -> Sweep:
     return Sweep(points, **{"axis": ", ".join(axes), **fields})
 
 
+def grid_name(keys: Iterable[str]) -> str:
+    return "-".join(key.rpartition(".")[2] for key in keys)
+
+
 def named(names: Sequence[str], recipe: str) -> dict[str, Sweep]:
     shipped = importlib.import_module("emergent_icl.configs.sweeps")
     paper = shipped.get_sweeps(recipe)
@@ -141,9 +145,12 @@ class Member:
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
+    """`template` is what its points change: the command's config, with its ties, and the base."""
+
     name: str
     sweep: Sweep
     members: Sequence[Member]
+    template: ConfigDict | None = None
 
 
 def plan(
@@ -178,7 +185,7 @@ def plan(
     needed = {check.evaluator.partition("/")[0] for check in sweep.checks} - {"train"}
     if unmeasured := needed - measured:
         tell(f"Sweep {name} gets no verdict without evaluators {', '.join(sorted(unmeasured))}.")
-    return Plan(name, sweep, members)
+    return Plan(name, sweep, members, settings.changed(config, base))
 
 
 def _check(name: str, sweep: Sweep, config: ConfigDict, seeds: int, insisted: Changes) -> None:

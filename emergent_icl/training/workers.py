@@ -4,14 +4,14 @@ import contextlib
 import multiprocessing
 import os
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
 from emergent_icl import claims
 from emergent_icl.errors import DivergedError, Stopped, UserError
 from emergent_icl.runs.directory import RunDir
-from emergent_icl.training import configs, signals
+from emergent_icl.training import signals
 from emergent_icl.training.devices import Devices
 from emergent_icl.training.experiment import Experiment
 from emergent_icl.training.workshop import Workshop
@@ -73,16 +73,22 @@ class Local:
 
 
 class Child:
-    """Trains in a process of its own, which first executes the user's `plugins`."""
+    """Trains in a process of its own, which first calls `prepare` to load the user's code."""
 
-    def __init__(self, plugins: Sequence[str]) -> None:
+    def __init__(self, prepare: Callable[[], object]) -> None:
+        self._prepare = prepare
+        self._start()
+
+    def _start(self) -> None:
         context = multiprocessing.get_context("spawn")  # JAX does not survive a fork.
         self._pipe, theirs = context.Pipe()
-        self._process = context.Process(target=_serve, args=(theirs, plugins))
+        self._process = context.Process(target=_serve, args=(theirs, self._prepare))
         self._process.start()
         theirs.close()
 
     def train(self, path: str, values: dict[str, Any], patient: bool, on_step: OnStep) -> str:
+        if not self._process.is_alive():  # Its last run took it down, which this one need not.
+            self._start()
         try:
             self._pipe.send((path, values, patient))
             while isinstance(reply := self._pipe.recv(), int):
@@ -90,7 +96,7 @@ class Child:
             return reply
         except (EOFError, OSError):
             self._process.join()
-            raise ChildProcessError(f"its process ended with {self._process.exitcode}") from None
+            return f"failed: its process ended with status {self._process.exitcode}"
 
     def stop(self) -> None:
         self._process.terminate()
@@ -100,11 +106,10 @@ class Child:
         self._process.join()
 
 
-def _serve(pipe: Connection, plugins: Sequence[str]) -> None:
+def _serve(pipe: Connection, prepare: Callable[[], object]) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
     with contextlib.suppress(KeyboardInterrupt, EOFError), signals.deferred():
-        for plugin in plugins:
-            configs.load_plugin(plugin)
+        prepare()
         worker = Local(Workshop(Devices.each()[0]))
         while True:
             path, values, patient = pipe.recv()
