@@ -47,31 +47,28 @@ def slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
     if "SLURM_STEP_TASKS_PER_NODE" not in environment or "JAX_LOCAL_DEVICE_IDS" in environment:
         return None
     visible = _visible_gpus(environment)
-    if visible <= 1 or _bound_to_task(environment, visible):
+    on_node = max(visible, int(environment.get("SLURM_GPUS_ON_NODE", 0)))
+    asked = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # [TYPE:]COUNT
+    if not visible or on_node == 1 or asked == str(visible):
         return list(range(visible))
-    tasks = _tasks_per_node(environment["SLURM_STEP_TASKS_PER_NODE"])
-    here = tasks[int(environment["SLURM_NODEID"])]
+    per_node = _tasks_per_node(environment["SLURM_STEP_TASKS_PER_NODE"])
+    tasks = per_node[int(environment["SLURM_NODEID"])]
+    share = on_node // tasks
     require(
-        visible % here == 0,
-        f"Slurm put {here} tasks on a node with {visible} GPUs, which they cannot share evenly. "
-        f"Use --ntasks-per-node=1 or --ntasks-per-node={visible}.",
+        share * tasks == on_node and visible in (share, on_node),
+        f"Slurm put {tasks} tasks, which see {visible} GPUs each, on a node with {on_node}: some "
+        "would be idle or shared. Use --ntasks-per-node=1, or a task for each GPU.",
     )
-    share = visible // here
-    first = share * int(environment["SLURM_LOCALID"])
+    first = 0 if visible == share else share * int(environment["SLURM_LOCALID"])
     return list(range(first, first + share))
 
 
 def _visible_gpus(environment: Mapping[str, str]) -> int:
     listed = environment.get("CUDA_VISIBLE_DEVICES", environment.get("ROCR_VISIBLE_DEVICES"))
-    if listed is None:  # A cluster that does not schedule its GPUs.
-        return len(glob.glob("/dev/nvidia[0-9]*"))
-    return len(listed.split(",")) if listed else 0
-
-
-def _bound_to_task(environment: Mapping[str, str], visible: int) -> bool:
-    """Whether Slurm shows each task only GPUs of its own."""
-    asked = environment.get("SLURM_GPUS_PER_TASK", "").rpartition(":")[2]  # [TYPE:]COUNT
-    return asked == str(visible) or int(environment.get("SLURM_GPUS_ON_NODE", 0)) > visible
+    if listed is not None:
+        return len(listed.split(",")) if listed else 0
+    # With --gpu-bind=none, or on a cluster that does not schedule its GPUs.
+    return int(environment.get("SLURM_GPUS_ON_NODE", len(glob.glob("/dev/nvidia[0-9]*"))))
 
 
 def _tasks_per_node(text: str) -> list[int]:
