@@ -20,7 +20,7 @@ setuptools.setup(
         "emergent_icl.launch",
     ],
     package_dir={"emergent_icl.configs": "configs", "emergent_icl.launch": "launch"},
-    package_data={"emergent_icl.launch": ["*.sh"], "emergent_icl.analysis": ["*.html"]},
+    package_data={"emergent_icl.launch": ["*.sh", "*.sbatch"], "emergent_icl.analysis": ["*.html"]},
     install_requires=[
         "absl-py>=1.4",
         "chex>=0.1.90",

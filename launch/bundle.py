@@ -1,4 +1,4 @@
-"""Packs all that a worker needs: the code in use here, its library versions and the job's files."""
+"""What a worker is given: a startup script, and an archive of the code and the job's files."""
 
 import contextlib
 import importlib.metadata
@@ -15,15 +15,39 @@ from emergent_icl import configs, launch
 from emergent_icl.launch.gcloud import Place
 from emergent_icl.launch.job import Job
 
-# How long a slice outlives its job: enough for an attached launcher to fetch the outcome and log.
-GRACE_SECONDS = 120
+TICK_SECONDS = 30  # Between a worker's exchanges with the bucket.
+GRACE_SECONDS = 300  # How long a job may take to save, and a machine to go down or come back.
+PROGRESS = r"^(step [0-9]+/|\[[0-9]+/)"  # The lines that are printed only when steps advance.
 
 
-def write(archive: pathlib.Path, job: Job, place: Place) -> None:
+def script(job: Job, place: Place, mailbox: str, stall_seconds: int) -> str:
+    """Quoted shell variables are the only form in which the script sees users' text."""
+    lists = {
+        "arguments": job.arguments,
+        "release": place.delete()[1:],
+        "rehearsal": place.delete("-eicl-absent")[1:],
+    }
+    values = {
+        "mailbox": mailbox,
+        "python_version": f"{sys.version_info.major}.{sys.version_info.minor}",
+        "progress_pattern": PROGRESS,
+        "tick_seconds": TICK_SECONDS,
+        "grace_seconds": GRACE_SECONDS,
+        "stall_seconds": stall_seconds,
+    }
+    if os.environ.get("TFDS_DATA_DIR", "").startswith("gs://"):
+        values["export TFDS_DATA_DIR"] = os.environ["TFDS_DATA_DIR"]
+    lines = ["#!/bin/bash"]
+    lines += [f"{name}=({shlex.join(words)})" for name, words in lists.items()]
+    lines += [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
+    return "\n".join([*lines, (_folder(launch) / "startup.sh").read_text(encoding="utf-8")])
+
+
+def write(archive: pathlib.Path, job: Job) -> None:
+    """Packs the code in use here, its libraries' versions and the job's files."""
     installed = importlib.metadata.distribution("emergent-icl")
     requirements = [line for line in installed.requires or () if "extra ==" not in line]
     texts = {
-        "job.sh": _variables(job, place),
         "requirements.txt": "\n".join([*requirements, "jax[tpu]"]),
         "constraints.txt": "\n".join(_pins(requirements)),
         f"emergent_icl-{installed.version}.dist-info/METADATA": (
@@ -36,27 +60,12 @@ def write(archive: pathlib.Path, job: Job, place: Place) -> None:
             # In an installed wheel the last two lie inside the first.
             if folder.parent not in packages:
                 tar.add(folder, package.__name__.replace(".", "/"), filter=_without_bytecode)
-        tar.add(_folder(launch) / "worker.sh", "worker.sh")
         for target, source in job.shipped.items():
             tar.add(source, target)
         for name, text in texts.items():
             entry, content = tarfile.TarInfo(name), os.fsencode(text + "\n")
             entry.size = len(content)
             tar.addfile(entry, io.BytesIO(content))
-
-
-def _variables(job: Job, place: Place) -> str:
-    """Writes quoted shell variables, the only form in which a worker sees users' text."""
-    data_dir = os.environ.get("TFDS_DATA_DIR", "")
-    lines = [
-        f"arguments=({shlex.join(job.arguments)})",
-        f"release=({shlex.join(place.delete())})",
-        f"mailbox={shlex.quote(job.mailbox)}",
-        f"python_version={sys.version_info.major}.{sys.version_info.minor}",
-        f"grace_seconds={GRACE_SECONDS}",
-        *[f"export TFDS_DATA_DIR={shlex.quote(data_dir)}"] * data_dir.startswith("gs://"),
-    ]
-    return "\n".join(lines)
 
 
 def _pins(requirements: list[str]) -> list[str]:

@@ -1,107 +1,188 @@
-"""`emergent-icl launch`: run a job, or show or stop one."""
+"""`emergent-icl launch`: run a job, or show or stop one. Each is a typed request."""
 
-import contextlib
 import dataclasses
-import itertools
-import json
 import pathlib
-import re
 import shlex
-import signal
 import tempfile
-import textwrap
-from collections.abc import Iterator, Sequence
+import time
 
-from emergent_icl import cli
-from emergent_icl import config as settings
-from emergent_icl.errors import Stopped, require, tell
-from emergent_icl.launch import bundle, gcloud, slices, supervisor
-from emergent_icl.launch import job as jobs
-from emergent_icl.launch.gcloud import GcloudError, Place, Resource
-from emergent_icl.training import rundir
+from emergent_icl import claims, files
+from emergent_icl.errors import UserError, require, tell
+from emergent_icl.launch import bundle, gcloud, supervisor
+from emergent_icl.launch.gcloud import Command, Place, Resource
+from emergent_icl.launch.job import Job
+from emergent_icl.launch.mailbox import Mailbox
+from emergent_icl.launch.slices import Slice
 
-_LOOKS_WHILE_STOPPING = 15  # About two and a half minutes.
-
-
-def main(call: cli.Invocation) -> None:
-    given = call.flags
-    require(
-        re.fullmatch(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", given.name),
-        f"--name={given.name} must be up to 40 lower-case letters, digits and inner hyphens, "
-        "starting with a letter.",
-    )
-    place = Place(given.name, given.zone, given.project)
-    asked = [name for name in ("status", "logs", "stop") if given[name].value]
-    require(len(asked) <= 1, "Give only one of --status, --logs and --stop.")
-    if not asked:
-        _launch(call, place)
-    elif given.dry_run:
-        request = {"status": "state"}.get(asked[0], asked[0])
-        _print([place.describe(), place.ask(place.node("JOB"), request)])
-        _print([place.delete()] * given.stop)
-    else:
-        mailbox = jobs.parse(call.rest).mailbox if call.rest and not given.stop else ""
-        resource = _ours(place)
-        print(_stop(place, resource) if given.stop else _show(place, resource, mailbox, given.logs))
+_ENDINGS = {
+    "failed": "The job failed.",
+    "hung": "The job made no progress for --stall_minutes={minutes:g}.",
+    "silent": "The workers fell silent, or never ran their startup script.",
+    "stopped": "The job was stopped. The same command resumes it.",
+    "refused": "No slice was granted.",
+    "deleted": "The slice was deleted: by someone else, or by workers whose service account cannot "
+    "use the bucket. The same command resumes the job.",
+}
 
 
-def _launch(call: cli.Invocation, place: Place) -> None:
-    given = call.flags
-    job = jobs.parse(call.rest)
-    tpu = slices.named(given.accelerator)
-    jobs.check(job, tpu)
-    node = place.node(job.digest())
-    create = place.create(node, tpu, given.spot, given.service_account)
-    if given.dry_run:
-        outcome = f"{job.mailbox}/outcome"
-        _print([place.describe(), gcloud.download(f"{job.workdir}/config.json")])
-        _print([gcloud.download(job.claim), gcloud.upload(job.claim)])
-        _print([gcloud.download(outcome), gcloud.upload(outcome), create])
-        _print([place.ship(node, "bundle.tar.gz"), place.start(node)])
-        remote = shlex.join(["emergent-icl", *job.arguments])
-        print(textwrap.indent(f"Each worker runs: {remote}", "# "))
-        return _print([place.ask(node, "state"), place.delete()])
+@dataclasses.dataclass(frozen=True)
+class Start:
+    """Runs a job to its end, or attaches to it. Without progress, it ends in `stall_minutes`."""
 
-    _ours(place)
-    _claim_workdir(job, place)
-    with tempfile.TemporaryDirectory() as scratch, _signals_as_exceptions():
-        archive = pathlib.Path(scratch, "bundle.tar.gz")
-        bundle.write(archive, job, place)
-        watcher = supervisor.Supervisor(place, node, create, str(archive), job.mailbox)
-        try:
-            outcome = watcher.run()
-        except BaseException as error:
-            if watcher.idle:
-                _release_or_warn(place, node)
-            elif isinstance(error, KeyboardInterrupt):
+    place: Place
+    job: Job
+    tpu: Slice
+    stall_minutes: float
+
+    def commands(self) -> list[Command]:
+        create = self.place.create(self.job.digest, self.tpu, f"{self.job.mailboxes}/N", "SCRIPT")
+        return [self.place.describe(), *self.place.policies(), create, self.place.delete()]
+
+    def run(self) -> str:
+        if _ours(self.place):
+            tell(f"Attaching to {self.place.name}.")
+        elif self.job.is_finished():
+            self.job.require_compatible()
+            return f"Finished. The results are in {self.job.workdir}."
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                outcome, mailbox = self._supervise(pathlib.Path(scratch))
+            except KeyboardInterrupt:
                 tell(
-                    f"Detached. {place.name} keeps running, and costs money, until its job ends. "
-                    "The same command attaches again; with --stop it ends the job."
+                    f"Detached. If {self.place.name} has been requested, it runs its job and then "
+                    "releases itself. The same command attaches again; with --stop it ends the job."
                 )
-            raise
-    endings = {
-        "finished": f"Finished. The results are in {job.workdir}.",
-        "stopped": "The job was stopped. The same command resumes it.",
-        "deleted": f"{place.name} was deleted by someone else. The same command resumes the job.",
-    }
-    if outcome != "finished":
-        raise OSError(endings[outcome])
-    print(endings[outcome])
+                raise
+        if outcome == "finished":
+            return f"Finished. The results are in {self.job.workdir}."
+        logs = mailbox.logs() if outcome in ("failed", "hung", "silent") else ""
+        raise OSError(f"{_ENDINGS[outcome].format(minutes=self.stall_minutes)}\n{logs}".strip())
+
+    def _supervise(self, scratch: pathlib.Path) -> tuple[str, Mailbox]:
+        first = True
+        while True:
+            found = _ours(self.place)
+            resource = found or self._request(scratch)
+            require(
+                resource.node == self.place.node(self.job.digest),
+                f"{self.place.name} is running another job. Use that job's command, add --stop, "
+                "or choose another --name.",
+            )
+            outcome = supervisor.watch(self.place, resource, 60 * self.stall_minutes)
+            supervisor.release(self.place, resource)
+            mailbox = supervisor.mailbox_of(resource)
+            files.remove(mailbox.bundle)
+            if outcome == "refused" and not first:  # Once granted, so only capacity is short.
+                time.sleep(2 * supervisor.LONGEST_PAUSE)
+            elif outcome != "interrupted":
+                return outcome, mailbox
+            tell("The job was interrupted. It will resume from its last checkpoint.")
+            first = False
+
+    def _request(self, scratch: pathlib.Path) -> Resource:
+        archive, script = scratch / "bundle.tar.gz", scratch / "startup.sh"
+        if not archive.exists():  # Every slice of one launch gets the same code.
+            self.job.require_compatible()
+            self.place.require_right_to_delete(self.tpu.service_account)
+            if self.job.command == "train":  # The runs of a sweep are shared out by their claims.
+                self._require_only_writer()
+            bundle.write(archive, self.job)
+        mailbox = Mailbox.new(self.job.mailboxes)
+        address, stall_seconds = str(mailbox.path), round(60 * self.stall_minutes)
+        script.write_bytes(bundle.script(self.job, self.place, address, stall_seconds).encode())
+        files.copy_tree(files.as_path(archive), mailbox.bundle)
+        mailbox.order("run")
+        try:
+            gcloud.run(self.place.create(self.job.digest, self.tpu, address, str(script)))
+        except OSError:
+            found = _ours(self.place)  # The answer was lost, or another launcher was first.
+            if not found or found.mailbox != address:
+                files.remove(mailbox.path)
+            if not found:
+                raise
+            return found
+        tell(f"Requested {self.place.name}. The job now goes on without this command.")
+        return Resource("CREATING", self.place.node(self.job.digest), address, False, "")
+
+    def _require_only_writer(self) -> None:
+        """A slice that is still in the queue holds no claim, so its place is noted as well."""
+        note = self.job.workdir / ".launch" / "writer.json"
+        if note.exists() and (other := Place(**files.read_json(note))) != self.place:
+            resource = other.look()
+            require(
+                not resource or not resource.mailbox.startswith(f"{note.parent}/"),
+                f"{self.job.workdir} belongs to the job --name={other.name} --zone={other.zone} "
+                f"--project={other.project}. End that with --stop first, or use another --workdir.",
+            )
+        with claims.claim(self.job.workdir, patient=True):
+            files.write_json(note, dataclasses.asdict(self.place))
 
 
-def _claim_workdir(job: jobs.Job, place: Place) -> None:
-    if job.workdir in job.configs and (there := gcloud.read(f"{job.workdir}/config.json")):
-        saved, wanted = settings.complete(json.loads(there)), job.configs[job.workdir]
-        rundir.require_same_config(saved, wanted, f"{job.workdir} holds a run")
-    noted = gcloud.read(job.claim)
-    if noted and (other := Place(**json.loads(noted))) != place:
-        resource = other.look()
-        require(
-            not resource or not other.owns(resource),
-            f"{job.workdir} belongs to the job --name={other.name} --zone={other.zone} "
-            f"--project={other.project}. End that with --stop first, or use another --workdir.",
-        )
-    gcloud.run(gcloud.upload(job.claim), json.dumps(dataclasses.asdict(place)))
+@dataclasses.dataclass(frozen=True)
+class Show:
+    """Shows a job's state or its logs. Once the slice has gone, only `job` leads to them."""
+
+    place: Place
+    logs: bool
+    job: Job | None = None
+
+    def commands(self) -> list[Command]:
+        return [self.place.describe()]
+
+    def run(self) -> str:
+        if resource := _ours(self.place):
+            mailbox = supervisor.mailbox_of(resource)
+        elif self.job is None:
+            return f"{self.place.name}: no slice. Add the job's command, after --, to see its end."
+        elif earlier := files.children(self.job.mailboxes):
+            mailbox = Mailbox(earlier[-1])
+        else:
+            return f"{self.place.name}: no slice, never launched."
+        state = resource.state if resource else "no slice"
+        summary = supervisor.summary(self.place, state, mailbox.report())
+        return f"{summary}\n{mailbox.logs()}".strip() if self.logs else summary
+
+
+@dataclasses.dataclass(frozen=True)
+class Stop:
+    """Lets a job save, and releases its slice."""
+
+    place: Place
+
+    def commands(self) -> list[Command]:
+        return [self.place.describe(), self.place.delete()]
+
+    def run(self) -> str:
+        resource = _ours(self.place)
+        if resource is None:
+            return f"{self.place.name}: no slice"
+        mailbox = supervisor.mailbox_of(resource)
+        try:
+            mailbox.order("stop")
+            deadline = time.monotonic() + bundle.GRACE_SECONDS
+            for _ in supervisor.pauses():
+                live = resource.state == "ACTIVE" and mailbox.report().live
+                if not live or time.monotonic() > deadline:
+                    break
+        except (OSError, UserError) as error:
+            tell(f"{error}\nThe job may not have saved; it will resume from its last checkpoint.")
+        supervisor.release(self.place, resource)
+        return f"{self.place.name}: stopped"
+
+
+Request = Start | Show | Stop
+
+
+def rehearse(request: Request) -> str:
+    """Returns the commands that a request would run."""
+    lines = [shlex.join(command) for command in request.commands()]
+    if isinstance(request, Start):
+        job = request.job
+        notes = [f"The code is uploaded to {job.mailboxes}/N/bundle.tar.gz."]
+        notes += [f"So is {source}, as {target}." for target, source in job.shipped.items()]
+        notes += [f"On each worker, SCRIPT runs: {shlex.join(['emergent-icl', *job.arguments])}"]
+        lines += [f"# {line}" for note in notes for line in note.splitlines()]
+    return "\n".join(lines)
 
 
 def _ours(place: Place) -> Resource | None:
@@ -112,60 +193,3 @@ def _ours(place: Place) -> Resource | None:
         "left alone: choose another --name.",
     )
     return resource
-
-
-def _show(place: Place, resource: Resource | None, mailbox: str, logs: bool) -> str:
-    if resource and resource.state == "ACTIVE":
-        if logs:
-            return gcloud.run(place.ask(resource.node, "logs"))
-        return f"{place.name}: ACTIVE, {'. '.join(supervisor.workers(place, resource.node))}"
-    state = f"{place.name}: {resource.state if resource else 'no slice'}"
-    if not mailbox:
-        return f"{state}. Add the job's own command, after --, to see how it last ended."
-    if logs:
-        return "\n".join(gcloud.read(f"{mailbox}/*.log").splitlines()[-80:]) or f"{state}, no log"
-    return f"{state}, {gcloud.read(f'{mailbox}/outcome').strip() or 'never launched'}"
-
-
-def _stop(place: Place, resource: Resource | None) -> str:
-    if resource is None:
-        return f"{place.name}: no slice"
-    try:
-        if resource.state == "ACTIVE":
-            gcloud.run(place.ask(resource.node, "stop"))
-            for _ in itertools.islice(supervisor.pauses(), _LOOKS_WHILE_STOPPING):
-                if supervisor.workers(place, resource.node)[0] != "running":
-                    break
-    except GcloudError as error:
-        tell(f"{error}\nThe job may not have saved; it will resume from its last checkpoint.")
-    supervisor.release(place, resource.node)
-    return f"{place.name}: stopped"
-
-
-def _release_or_warn(place: Place, node: str) -> None:
-    try:
-        supervisor.release(place, node)
-    except (GcloudError, KeyboardInterrupt):
-        tell(supervisor.left_running(place))
-
-
-@contextlib.contextmanager
-def _signals_as_exceptions() -> Iterator[None]:
-    """Treats a closed terminal, or SIGTERM, as Ctrl-C."""
-
-    def interrupt(number: int, _: object) -> None:
-        raise Stopped("", number)
-
-    numbers = [getattr(signal, name) for name in ("SIGTERM", "SIGHUP") if hasattr(signal, name)]
-    numbers = [number for number in numbers if signal.getsignal(number) != signal.SIG_IGN]
-    previous = {number: signal.signal(number, interrupt) for number in numbers}
-    try:
-        yield
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, handler)
-
-
-def _print(commands: Sequence[gcloud.Command]) -> None:
-    for command in commands:
-        print(shlex.join(command))

@@ -1,22 +1,19 @@
-"""Every gcloud command that a launch uses, and how its answer is read."""
+"""Every gcloud command that a launch or a worker uses, and how its answer is read."""
 
 import dataclasses
 import json
 import re
-import shlex
 import shutil
 import subprocess
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from emergent_icl.errors import require
+from emergent_icl.errors import require, tell
 from emergent_icl.launch.slices import Slice
 
 Command = list[str]
 _TIMEOUT_SECONDS = 600
-
-
-class GcloudError(OSError):
-    """A gcloud command failed."""
+# The predefined roles that can delete a slice, and every custom role, which might.
+_MAY_DELETE = r"roles/(owner|editor|admin|writer|tpu\.admin|tpu\.editor)|(?!roles/).*"
 
 
 class Resource(NamedTuple):
@@ -24,6 +21,7 @@ class Resource(NamedTuple):
 
     state: str
     node: str
+    mailbox: str
     by_user: bool
     failure: str
 
@@ -36,95 +34,101 @@ class Place:
     zone: str
     project: str
 
-    def node(self, digest: str) -> str:
-        """Names a job's VMs. The name marks the resource as ours, and says which job it runs."""
-        return f"{self.name}-eicl-{digest[:8]}"
-
-    def owns(self, resource: Resource) -> bool:
-        return bool(re.fullmatch(re.escape(self.node("")) + "[0-9a-f]{8}", resource.node))
-
-    def create(self, node: str, tpu: Slice, spot: bool, service_account: str) -> Command:
-        return self._tpus(
-            *("queued-resources", "create", self.name, f"--node-id={node}"),
-            *(f"--accelerator-type={tpu.accelerator}", f"--runtime-version={tpu.runtime}"),
-            *["--spot"] * spot,
-            *[f"--service-account={service_account}"] * bool(service_account),
+    def __post_init__(self) -> None:
+        require(
+            re.fullmatch(r"[a-z]([a-z0-9-]{0,38}[a-z0-9])?", self.name),
+            f"--name={self.name} must be up to 40 lower-case letters, digits and inner hyphens, "
+            "starting with a letter.",
         )
 
+    def node(self, digest: str) -> str:
+        """Names a job's VMs. The name marks the resource as ours, and says which job it runs."""
+        return f"{self.name}-eicl-{digest}"
+
+    def owns(self, resource: Resource) -> bool:
+        return resource.node.startswith(self.node("")) and resource.mailbox.startswith("gs://")
+
+    def create(self, digest: str, tpu: Slice, mailbox: str, script: str) -> Command:
+        flags = [
+            f"--node-id={self.node(digest)}",
+            f"--accelerator-type={tpu.accelerator}",
+            f"--runtime-version={tpu.runtime}",
+            f"--description={mailbox}",
+            f"--metadata-from-file=^|^startup-script={script}",  # A path may hold commas.
+        ]
+        if tpu.spot:
+            flags.append("--spot")
+        if tpu.service_account:
+            flags.append(f"--service-account={tpu.service_account}")
+        return self._queued("create", self.name, *flags)
+
     def describe(self) -> Command:
-        return self._tpus("queued-resources", "describe", self.name, "--format=json")
+        return self._queued("describe", self.name, "--format=json")
 
-    def delete(self) -> Command:
-        return self._tpus("queued-resources", "delete", self.name, "--force", "--quiet", "--async")
+    def delete(self, suffix: str = "") -> Command:
+        return self._queued("delete", self.name + suffix, "--force", "--quiet", "--async")
 
-    def ship(self, node: str, archive: str) -> Command:
-        return self._tpus("tpu-vm", "scp", archive, f"{node}:{node}.tar.gz", "--worker=all")
-
-    def start(self, node: str) -> Command:
-        """Unpacks and starts the job unless it has been started: SSH reruns commands."""
-        unpack = f"rm -rf {node} && mkdir {node} && tar -xzf {node}.tar.gz -C {node}"
-        once = f"test -e {node}/started || ({unpack} && bash {node}/worker.sh start)"
-        return self._ssh(node, f"flock -o {node}.lock sh -c {shlex.quote(once)}")
-
-    def ask(self, node: str, request: str) -> Command:
-        """Runs `worker.sh state`, `logs` or `stop` on every worker."""
-        ask = f"bash {node}/worker.sh {request}"
-        return self._ssh(node, f"if test -e {node}/started; then {ask}; else echo state: new; fi")
+    def policies(self) -> list[Command]:
+        verbs = ("describe", "get-ancestors-iam-policy")
+        return [["gcloud", "projects", verb, "--format=json", "--", self.project] for verb in verbs]
 
     def look(self) -> Resource | None:
         try:
             found = json.loads(run(self.describe()))
-        except GcloudError as error:
+        except OSError as error:
             if "NOT_FOUND" in str(error):
                 return None
             raise
-        state, nodes = found["state"], found.get("tpu", {}).get("nodeSpec", [{}])
-        failure = state.get("failedData", {}).get("error", {}).get("message", "")
-        by_user = state.get("stateInitiator") == "USER"
-        return Resource(state["state"], nodes[0].get("nodeId", ""), by_user, failure)
+        state, spec = found["state"], found.get("tpu", {}).get("nodeSpec", [{}])[0]
+        return Resource(
+            state["state"],
+            node=spec.get("nodeId", ""),
+            mailbox=spec.get("node", {}).get("description", ""),
+            by_user=state.get("stateInitiator") == "USER",
+            failure=state.get("failedData", {}).get("error", {}).get("message", ""),
+        )
 
-    def _ssh(self, node: str, command: str) -> Command:
-        return self._tpus("tpu-vm", "ssh", node, "--worker=all", f"--command={command}")
+    def require_right_to_delete(self, account: str) -> None:
+        """Refuses an account that certainly lacks the right. Only the workers can prove it."""
+        try:
+            project, ancestors = (json.loads(run(command)) for command in self.policies())
+        except OSError:
+            return tell("You may not read who can delete slices. The workers will check at boot.")
+        account = account or f"{project['projectNumber']}-compute@developer.gserviceaccount.com"
+        bindings = [one for level in ancestors for one in level["policy"].get("bindings", ())]
+        require(
+            any(_may_grant(binding, account) for binding in bindings),
+            f"The workers run as {account}, which may not delete their slice, so it would cost "
+            f"money for ever. Run: gcloud projects add-iam-policy-binding {self.project} "
+            f"--member=serviceAccount:{account} --role=roles/tpu.admin",
+        )
 
-    def _tpus(self, *words: str) -> Command:
+    def _queued(self, *words: str) -> Command:
         where = (f"--zone={self.zone}", f"--project={self.project}")
-        return ["gcloud", "compute", "tpus", *words, *where]
+        return ["gcloud", "compute", "tpus", "queued-resources", *words, *where]
 
 
-def upload(url: str) -> Command:
-    return ["gcloud", "storage", "cp", "-", url]
+def _may_grant(binding: dict[str, Any], account: str) -> bool:
+    members = binding.get("members", ())
+    groups = any(member.startswith(("group:", "principalSet:")) for member in members)
+    included = groups or f"serviceAccount:{account}" in members
+    return included and bool(re.fullmatch(_MAY_DELETE, binding["role"]))
 
 
-def download(url: str) -> Command:
-    return ["gcloud", "storage", "cat", url]
-
-
-def read(url: str) -> str:
-    """Returns a bucket's file, or nothing if there is none."""
-    try:
-        return run(download(url))
-    except GcloudError as error:
-        if "matched no objects" in str(error):
-            return ""
-        raise
-
-
-def run(command: Command, text: str = "") -> str:
+def run(command: Command) -> str:
     program = shutil.which(command[0])
     require(program, "gcloud is not on PATH. Install the Google Cloud CLI, or use --dry_run.")
-    limit = None if "scp" in command else _TIMEOUT_SECONDS
     failed = f"{' '.join(command[:5])} failed"
     try:
         done = subprocess.run(
             [str(program), *command[1:]],
-            input=text,
+            stdin=subprocess.DEVNULL,
             capture_output=True,
-            text=True,
             errors="replace",
-            timeout=limit,
+            timeout=_TIMEOUT_SECONDS,
         )
     except subprocess.TimeoutExpired:
-        raise GcloudError(f"{failed}: no answer in {limit} seconds") from None
+        raise OSError(f"{failed}: no answer in {_TIMEOUT_SECONDS} seconds") from None
     if done.returncode:
-        raise GcloudError(f"{failed}: {done.stderr.strip()[-800:]}")
+        raise OSError(f"{failed}: {done.stderr.strip()[:800]}")
     return done.stdout

@@ -18,9 +18,11 @@ class Slice(NamedTuple):
     accelerator: str
     runtime: str
     chips: int  # JAX makes one device of each.
+    spot: bool = False
+    service_account: str = ""  # By default, the project's own.
 
 
-def named(accelerator: str) -> Slice:
+def named(accelerator: str, spot: bool = False, service_account: str = "") -> Slice:
     """Reads an accelerator type.
 
     >>> named("v4-32").chips, named("v5litepod-16").chips
@@ -31,7 +33,7 @@ def named(accelerator: str) -> Slice:
         runtime, per_chip = _GENERATIONS[parts[1]]
         size = int(parts[2])
         if size % 8 == 0 if per_chip == 2 else size in (1, 4, 8, 16, 32, 64, 128, 256):
-            return Slice(accelerator, runtime, size // per_chip)
+            return Slice(accelerator, runtime, size // per_chip, spot, service_account)
     raise UserError(
         f"--accelerator={accelerator} is not a slice. Use v4-N or v5p-N with N a multiple of 8, "
         "or v5litepod-N or v6e-N with N = 1, 4, 8, 16, ... 256."

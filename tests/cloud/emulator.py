@@ -4,6 +4,7 @@ import base64
 import contextlib
 import dataclasses
 import datetime
+import fnmatch
 import hashlib
 import http.server
 import itertools
@@ -37,8 +38,8 @@ _PAGE = 5  # Small, so that every listing is paged.
 
 
 class Refusal(Exception):
-    def __init__(self, status, message=""):
-        self.status, self.message = status, message
+    def __init__(self, status, message="", name=""):
+        self.error = {"code": status, "message": message, "status": name}
 
 
 @dataclasses.dataclass
@@ -92,8 +93,7 @@ class _Handler(http.server.BaseHTTPRequestHandler):
                     Request(self.command, url.path, query, self.headers, body)
                 )
         except Refusal as refusal:
-            error = {"code": refusal.status, "message": refusal.message}
-            reply = as_json({"error": error}, refusal.status)
+            reply = as_json({"error": refusal.error}, refusal.error["code"])
         status, headers, content = as_json(reply) if isinstance(reply, dict) else reply
         self.send_response(status)
         for name, value in {**headers, "Content-Length": len(content)}.items():
@@ -147,6 +147,8 @@ class Storage(Server):
         return reply
 
     def _route(self, request):
+        if request.path == "/whole":
+            return self._whole(request.headers["Url"].removeprefix(f"gs://{BUCKET}/"), request)
         route = re.fullmatch(
             r".*?/storage/v1/b/([^/]+)(/o)?(?:/([^/]+)(/compose)?)?/?", request.path
         )
@@ -171,6 +173,13 @@ class Storage(Server):
             return self._download(self.objects[key], request)
         return self._describe(key)
 
+    def _whole(self, pattern, request):
+        """Not Google's: one request for each `cp` or `cat` of the stand-in for gcloud."""
+        if request.method == "POST":
+            return self.put(pattern, request.body)
+        keys = sorted(fnmatch.filter(self.objects, pattern)) or [pattern]
+        return 200, {}, b"".join(self._find(key).content for key in keys)
+
     def _find(self, key):
         if key not in self.objects:
             raise Refusal(404, f"No such object: {BUCKET}/{key}")
@@ -182,7 +191,7 @@ class Storage(Server):
             raise Refusal(412, "At least one of the pre-conditions you specified did not hold.")
 
     def _describe(self, key):
-        stored = self.objects[key]
+        stored, quoted = self.objects[key], urllib.parse.quote(key, safe="")
         written = datetime.datetime.fromtimestamp(stored.written, datetime.UTC)
         stamp = written.isoformat(timespec="milliseconds").replace("+00:00", "Z")
         described = {
@@ -192,6 +201,7 @@ class Storage(Server):
             "size": str(len(stored.content)),
             "generation": str(stored.generation),
             "md5Hash": base64.b64encode(hashlib.md5(stored.content).digest()).decode(),
+            "mediaLink": f"{self.url}/download/storage/v1/b/{BUCKET}/o/{quoted}?alt=media",
             "timeCreated": stamp,
             "updated": stamp,
         }

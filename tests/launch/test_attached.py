@@ -1,0 +1,138 @@
+"""What a launcher adds while it stays, and what it refuses."""
+
+import dataclasses
+import shlex
+
+import pytest
+
+from emergent_icl import UserError, claims, files
+from emergent_icl.launch import command, gcloud, supervisor
+from tests.launch.driving import (
+    PLACE,
+    WORKDIR,
+    attached,
+    close_the_laptop,
+    end_job,
+    lines,
+    request,
+    started,
+)
+from tests.launch.fake_cloud import ACCOUNT, wait_until
+
+
+def test_a_preempted_job_gets_another_slice(cloud, storage, capsys):
+    def preempt_then_finish():
+        cloud.preempt()
+        wait_until(started(cloud, 2))
+        end_job(cloud, 0, 0)
+
+    assert "Finished" in attached(started(cloud), preempt_then_finish)
+    assert ["spot" in created for created in cloud.created] == [True, True]
+    assert cloud.resource is None
+    assert "WAITING_FOR_RESOURCES" in capsys.readouterr().err
+    assert not [key for key in storage.objects if "bundle" in key]
+
+
+def test_anyone_attaches_to_the_one_copy(cloud, monkeypatch, tmp_path):
+    close_the_laptop(cloud)
+    monkeypatch.setenv("HOME", str(tmp_path / "someone else"))
+    with pytest.raises(UserError, match="running another job"):
+        request(seed=1).run()
+    with pytest.raises(UserError, match="belongs to the job --name=job --zone=z"):
+        request(dataclasses.replace(PLACE, zone="elsewhere")).run()
+    assert "Finished" in attached(started(cloud), lambda: end_job(cloud, 0, 0))
+    assert (len(cloud.created), lines(cloud, "starts")) == (1, ["w-0", "w-1"])
+
+
+def test_a_job_that_was_preempted_unattended_resumes_on_attaching(cloud):
+    close_the_laptop(cloud)
+    cloud.preempt()
+    end_job(cloud, 0, 0)
+    assert "Finished" in request().run()
+    assert (len(cloud.created), cloud.resource) == (2, None)
+
+
+def test_a_failure_shows_the_log_and_the_launcher_releases_what_workers_cannot(cloud, capsys):
+    cloud.workers_may_delete, cloud.role = False, None
+    (cloud.root / "no_install.w-0").touch()
+    with pytest.raises(OSError, match="(?s)The job failed.*No solution found"):
+        request().run()
+    assert (cloud.deletions, cloud.resource) == (["launcher"], None)
+    assert "The workers will check at boot" in capsys.readouterr().err
+
+
+def test_stop_saves_first_and_ends_an_attached_launcher(cloud):
+    def running():
+        return started(cloud)() and "step" in command.Show(PLACE, logs=False).run()
+
+    with pytest.raises(OSError, match="was stopped"):
+        attached(running, command.Stop(PLACE).run)
+    assert (lines(cloud, "saves"), len(cloud.created), cloud.resource) == (["w-0", "w-1"], 1, None)
+
+
+def test_stop_cancels_a_request_in_the_queue(cloud):
+    cloud.queue = ["WAITING_FOR_RESOURCES"]
+    close_the_laptop(cloud)
+    assert command.Stop(PLACE).run() == "job: stopped"
+    assert (cloud.resource, lines(cloud, "starts")) == (None, [])
+
+
+def test_a_slice_that_someone_deletes_is_not_requested_again(cloud):
+    with pytest.raises(OSError, match="deleted: by someone else"):
+        attached(started(cloud), lambda: gcloud.run(PLACE.delete()))
+    assert len(cloud.created) == 1
+
+
+def test_a_slice_that_never_runs_its_script_is_released(cloud, monkeypatch):
+    monkeypatch.setattr(supervisor, "BOOT_SECONDS", 0.1)
+    cloud.boots = False
+    with pytest.raises(OSError, match="never ran their startup script"):
+        request().run()
+    assert cloud.resource is None
+
+
+def test_a_refused_request_is_cleared_away(cloud, capsys):
+    cloud.queue = ["ACCEPTED", "FAILED"]
+    with pytest.raises(OSError, match="No slice was granted"):
+        request().run()
+    assert "Quota exceeded" in capsys.readouterr().err
+    assert (len(cloud.created), cloud.resource) == (1, None)
+
+
+def test_an_account_that_may_not_delete_is_refused_before_the_request(cloud):
+    cloud.role = "roles/storage.admin"
+    with pytest.raises(
+        UserError, match=f"--member=serviceAccount:{ACCOUNT} --role=roles/tpu.admin"
+    ):
+        request().run()
+    assert not cloud.created
+
+
+def test_a_run_that_is_training_elsewhere_is_refused_before_the_request(cloud, monkeypatch):
+    monkeypatch.setattr(claims, "RENEW_SECONDS", 0.05)
+    with claims.claim(files.as_path(WORKDIR), patient=False), pytest.raises(claims.Taken):
+        request().run()
+    assert not cloud.created
+
+
+def test_someone_elses_resource_is_never_deleted(cloud):
+    name = "projects/p/locations/z/queuedResources/job"
+    cloud.resource = {"name": name, "state": {"state": "SUSPENDED"}}
+    for one in (request(), command.Stop(PLACE)):
+        with pytest.raises(UserError, match="did not create it"):
+            one.run()
+    assert not cloud.deletions
+
+
+def test_a_rehearsal_lists_what_a_launch_runs(cloud, monkeypatch):
+    ran, run = [], gcloud.run
+    monkeypatch.setattr(gcloud, "run", lambda words: (ran.append(words), run(words))[1])
+    cloud.queue = ["FAILED"]
+    with pytest.raises(OSError):
+        request().run()
+
+    def shape(words):
+        return tuple(word.partition("=")[0] for word in words)
+
+    listed = [shlex.split(line, comments=True) for line in command.rehearse(request()).split("\n")]
+    assert set(map(shape, ran)) == set(map(shape, filter(None, listed)))

@@ -1,0 +1,138 @@
+"""The real startup script, with nobody attached."""
+
+import pytest
+
+from emergent_icl.launch import bundle, command
+from tests.cloud.emulator import Refusal
+from tests.launch import driving
+from tests.launch.driving import PLACE, close_the_laptop, end_job, lines, released, started
+from tests.launch.fake_cloud import wait_until
+
+
+def status():
+    return command.Show(PLACE, logs=False).run()
+
+
+@pytest.mark.parametrize("image", [{}, {"ONLY_ALPHA": "1"}], ids=["gcloud", "alpha only"])
+def test_a_slice_runs_its_job_and_releases_itself(cloud, image):
+    cloud.worker_environment = image
+    close_the_laptop(cloud)
+    wait_until(lambda: "job: ACTIVE, running. step " in status())
+    end_job(cloud, 0, 0)
+    shown = released(cloud)
+    assert "no slice, finished" in shown and "== w-1" in shown
+    assert lines(cloud, "starts") == ["w-0", "w-1"]
+    assert not list(cloud.root.rglob("pwned"))
+
+
+def test_a_worker_that_finishes_waits_for_one_that_still_advances(cloud):
+    close_the_laptop(cloud)
+    (cloud.root / "exit.w-1").write_text("0")
+    mailbox = command.supervisor.mailbox_of(PLACE.look())
+    wait_until(lambda: "Exit status 0, while running" in mailbox.logs())
+    later = mailbox.report().progress + 8
+    wait_until(lambda: mailbox.report().progress > later or cloud.deletions)
+    assert not cloud.deletions and "running" in status()
+    end_job(cloud, 0)
+    assert "finished" in released(cloud)
+
+
+def test_a_failed_install_on_one_worker_ends_them_all(cloud):
+    (cloud.root / "no_install.w-1").touch()
+    close_the_laptop(cloud)
+    shown = released(cloud)
+    assert "no slice, failed" in shown and "No solution found" in shown
+    assert "w-1" not in lines(cloud, "starts")
+
+
+def test_a_failure_lets_the_other_workers_save(cloud):
+    close_the_laptop(cloud)
+    wait_until(lambda: started(cloud)() and "step" in status())
+    (cloud.root / "exit.w-1").write_text("1")
+    assert "no slice, failed" in released(cloud)
+    assert lines(cloud, "saves") == ["w-0"]
+
+
+def test_a_script_that_breaks_still_releases_its_slice(cloud, monkeypatch):
+    script = bundle.script
+    broken = "\n$no_such_variable\nsupervise install"
+    monkeypatch.setattr(
+        bundle, "script", lambda *given: script(*given).replace("\nsupervise install", broken)
+    )
+    close_the_laptop(cloud)
+    assert "no slice, failed" in released(cloud)
+
+
+def test_workers_that_cannot_use_the_bucket_release_their_slice(cloud, storage):
+    def refuse(request):
+        if "eicl-worker" in request.headers["User-Agent"]:
+            raise Refusal(403)
+
+    storage.before = refuse
+    close_the_laptop(cloud)
+    released(cloud)
+    assert not lines(cloud, "starts")
+
+
+def test_a_job_that_hangs_is_ended_though_it_chatters_and_ignores_signals(cloud, monkeypatch):
+    monkeypatch.setattr(bundle, "GRACE_SECONDS", 1)
+    (cloud.root / "hang").touch()
+    close_the_laptop(cloud, driving.request(stall_minutes=2 / 60))
+    assert "no slice, hung" in released(cloud)
+
+
+def test_the_leads_progress_keeps_a_silent_worker_alive(cloud):
+    close_the_laptop(cloud, driving.request(stall_minutes=4 / 60))
+    mailbox = command.supervisor.mailbox_of(PLACE.look())
+    wait_until(lambda: mailbox.report().progress > 32 or cloud.deletions)  # 0.2 s each.
+    assert mailbox.report().state == "running"
+
+
+@pytest.mark.parametrize("warned", [False, True])
+def test_workers_that_restart_resume_the_job(cloud, warned):
+    close_the_laptop(cloud)
+    wait_until(lambda: started(cloud)() and "step" in status())
+    if warned:
+        for script in cloud.scripts.values():
+            script.terminate()
+        mailbox = command.supervisor.mailbox_of(PLACE.look())
+        wait_until(lambda: mailbox.report().ended)
+        assert lines(cloud, "saves") == ["w-0", "w-1"]
+    cloud.power_off()
+    cloud.boot(0)
+    cloud.boot(1)
+    wait_until(started(cloud, 2))
+    end_job(cloud, 0, 0)
+    assert "no slice, finished" in released(cloud)
+
+
+def test_a_worker_that_restarts_alone_interrupts_the_job(cloud, monkeypatch):
+    monkeypatch.setattr(bundle, "GRACE_SECONDS", 4)
+    close_the_laptop(cloud)
+    wait_until(started(cloud))
+    cloud.power_off([1])
+    cloud.boot(1)
+    wait_until(lambda: len(lines(cloud, "starts")) == 3)
+    end_job(cloud, 1)  # It has lost its peer.
+    assert "no slice, interrupted" in released(cloud)
+
+
+def test_endless_restarts_end_the_job(cloud):
+    (cloud.root / "hang").touch()
+    close_the_laptop(cloud)
+    for boots in (1, 2, 3):
+        wait_until(started(cloud, boots))
+        cloud.power_off()
+        cloud.boot(0)
+        cloud.boot(1)
+    assert "restarted three times without progress" in released(cloud)
+
+
+def test_a_missing_right_shows_from_the_start_and_can_be_granted_late(cloud):
+    cloud.workers_may_delete = False
+    close_the_laptop(cloud)
+    wait_until(lambda: "MAY NOT DELETE" in status())
+    end_job(cloud, 0, 0)
+    wait_until(lambda: "finished" in status())
+    cloud.workers_may_delete = True
+    assert "finished" in released(cloud)
