@@ -20,7 +20,7 @@ GRACE_SECONDS = 300  # How long a job may take to save, and a machine to go down
 PROGRESS = r"^(step [0-9]+/|\[[0-9]+/)"  # The lines that are printed only when steps advance.
 
 
-def script(job: Job, place: Place, mailbox: str, stall_seconds: int) -> str:
+def script(job: Job, place: Place, mailbox: str, stall_seconds: int) -> bytes:
     """Quoted shell variables are the only form in which the script sees users' text."""
     lists = {
         "arguments": job.arguments,
@@ -40,7 +40,8 @@ def script(job: Job, place: Place, mailbox: str, stall_seconds: int) -> str:
     lines = ["#!/bin/bash"]
     lines += [f"{name}=({shlex.join(words)})" for name, words in lists.items()]
     lines += [f"{name}={shlex.quote(str(value))}" for name, value in values.items()]
-    return "\n".join([*lines, (_folder(launch) / "startup.sh").read_text(encoding="utf-8")])
+    lines.append((_folder(launch) / "startup.sh").read_text(encoding="utf-8"))
+    return os.fsencode("\n".join(lines))
 
 
 def write(archive: pathlib.Path, job: Job) -> None:

@@ -11,7 +11,6 @@ from emergent_icl.errors import require, tell
 from emergent_icl.launch.slices import Slice
 
 Command = list[str]
-_TIMEOUT_SECONDS = 600
 # The predefined roles that can delete a slice, and every custom role, which might.
 _MAY_DELETE = r"roles/(owner|editor|admin|writer|tpu\.admin|tpu\.editor)|(?!roles/).*"
 
@@ -44,9 +43,6 @@ class Place:
     def node(self, digest: str) -> str:
         """Names a job's VMs. The name marks the resource as ours, and says which job it runs."""
         return f"{self.name}-eicl-{digest}"
-
-    def owns(self, resource: Resource) -> bool:
-        return resource.node.startswith(self.node("")) and resource.mailbox.startswith("gs://")
 
     def create(self, digest: str, tpu: Slice, mailbox: str, script: str) -> Command:
         flags = [
@@ -88,6 +84,15 @@ class Place:
             failure=state.get("failedData", {}).get("error", {}).get("message", ""),
         )
 
+    def ours(self) -> Resource | None:
+        found = self.look()
+        require(
+            not found or (found.node.startswith(self.node("")) and found.mailbox),
+            f"A queued resource named {self.name} exists, and emergent-icl did not create it. It "
+            "is left alone: choose another --name.",
+        )
+        return found
+
     def require_right_to_delete(self, account: str) -> None:
         """Refuses an account that certainly lacks the right. Only the workers can prove it."""
         try:
@@ -118,17 +123,11 @@ def _may_grant(binding: dict[str, Any], account: str) -> bool:
 def run(command: Command) -> str:
     program = shutil.which(command[0])
     require(program, "gcloud is not on PATH. Install the Google Cloud CLI, or use --dry_run.")
-    failed = f"{' '.join(command[:5])} failed"
+    words, failed = [str(program), *command[1:]], f"{' '.join(command[:5])} failed"
     try:
-        done = subprocess.run(
-            [str(program), *command[1:]],
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            errors="replace",
-            timeout=_TIMEOUT_SECONDS,
-        )
-    except subprocess.TimeoutExpired:
-        raise OSError(f"{failed}: no answer in {_TIMEOUT_SECONDS} seconds") from None
+        done = subprocess.run(words, input="", capture_output=True, errors="replace", timeout=600)
+    except subprocess.TimeoutExpired as error:
+        raise OSError(f"{failed}: no answer in {error.timeout:.0f} seconds") from None
     if done.returncode:
         raise OSError(f"{failed}: {done.stderr.strip()[:800]}")
     return done.stdout

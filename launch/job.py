@@ -7,56 +7,91 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import Literal
 
+import numpy as np
 from ml_collections import ConfigDict
 
-from emergent_icl import files
+from emergent_icl import files, settings
+from emergent_icl.data.bank import Bank
+from emergent_icl.data.dataset import Dataset
 from emergent_icl.errors import require
-from emergent_icl.training.rundir import RunDir
+from emergent_icl.launch.slices import Slice
+from emergent_icl.runs import arrays
+from emergent_icl.runs.directory import RunDir
+from emergent_icl.tasks import draws
+from emergent_icl.training import configs, manifests, origins, preflight, stages
+from emergent_icl.training.devices import Devices
+from emergent_icl.training.sweeps import Plan
+from emergent_icl.training.workshop import Workshop
+
+PATH_SETTINGS = ("data.path", "init_from")
 
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A `train` or `sweep` as the workers will run it.
-
-    Attributes:
-      command: Which of the two.
-      workdir: Its gs:// path.
-      arguments: The workers' command line, from the command's name on.
-      shipped: The local path of each file or folder that it needs, by its path on a worker.
-      configs: What it trains, by run folder.
-    """
+    """A `train` or `sweep` as the workers will run it."""
 
     command: Literal["train", "sweep"]
     workdir: files.Path
-    arguments: Sequence[str]
-    shipped: Mapping[str, str]
-    configs: Mapping[files.Path, ConfigDict]
+    arguments: Sequence[str]  # The workers' command line.
+    shipped: Mapping[str, str]  # Each local file or folder that it needs, by its path on a worker.
+    configs: Mapping[files.Path, ConfigDict]  # By run folder.
+    plans: Sequence[Plan] = ()
+    spread: bool = True  # Whether each run has every chip.
 
     def __post_init__(self) -> None:
+        flag = f"--workdir={self.workdir}"
+        require(files.is_remote(self.workdir), f"{flag} would be lost with the VM. Give gs://...")
         require(
-            files.is_remote(self.workdir),
-            f"--workdir={self.workdir} would be lost with the VM. Give a gs:// path.",
-        )
-        require(
-            not re.search(r"[][*?#]", str(self.workdir)),
-            f"--workdir={self.workdir} holds one of [ ] * ? #, which the workers' gcloud would "
-            "read as a pattern. Choose another path.",
+            not re.search(r"[][*?#]", flag),
+            f"{flag} holds one of [ ] * ? #, which gcloud reads as a pattern. Choose another path.",
         )
 
     @property
     def digest(self) -> str:
         """Identifies the job by what it computes, so that editing code does not orphan it."""
-        configs = {str(run): config.to_dict() for run, config in self.configs.items()}
-        return hashlib.sha256(json.dumps(configs, sort_keys=True).encode()).hexdigest()[:8]
+        runs = {str(run): config.to_dict() for run, config in self.configs.items()}
+        return hashlib.sha256(json.dumps(runs, sort_keys=True).encode()).hexdigest()[:8]
 
     @property
     def mailboxes(self) -> files.Path:
         return self.workdir / ".launch" / self.digest
 
+    def check(self, tpu: Slice) -> None:
+        """Raises what the workers would, as far as that needs no network."""
+        workshop = Workshop(Devices.each()[0])
+        for config in {run.parent: config for run, config in self.configs.items()}.values():
+            require(
+                not self.spread or config.batch_size % tpu.chips == 0,
+                f"batch_size={config.batch_size} must be a multiple of the {tpu.chips} devices of "
+                f"{tpu.accelerator}.",
+            )
+            values = settings.flatten(config)
+            paths = {key: self.shipped.get(values[key], values[key]) for key in PATH_SETTINGS}
+            _check_offline(settings.changed(config, paths), workshop)
+
     def require_compatible(self) -> None:
-        for run, config in self.configs.items():
-            RunDir(run).require_compatible(config)
+        if self.command == "train":
+            return RunDir(self.workdir).require_compatible(self.configs[self.workdir])
+        whole = [manifests.joined(self.workdir, plan)[1] for plan in self.plans]
+        preflight.check_directory(self.workdir, whole)
 
     def is_finished(self) -> bool:
-        done = ("finished", "diverged") if self.command == "sweep" else ("finished",)
-        return all(RunDir(run).state(config.steps) in done for run, config in self.configs.items())
+        states = (RunDir(run).state(config.steps) for run, config in self.configs.items())
+        if self.command == "train":
+            return set(states) == {"finished"}
+        known = {(p.name, m.folder) for p in manifests.read_all(self.workdir) for m in p.members}
+        described = all((p.name, m.folder) in known for p in self.plans for m in p.members)
+        return described and all(state in ("finished", "diverged") for state in states)
+
+
+def _check_offline(config: ConfigDict, workshop: Workshop) -> None:
+    configs.check(config)
+    data = config.data
+    downloads = config.task == "pairs" and data.source in ("omniglot", "tfds") and not data.path
+    if not downloads and not files.is_remote(data.path):
+        tasks = [stage.task for stage in stages.load(config, workshop.task)]
+        draws.exams(tasks, config.eval_sequences, under_way=True)
+        if config.init_from and not files.is_remote(config.init_from):
+            origins.inherit(tasks[0], arrays.zeros(tasks[0].network.shapes))
+    elif data.source == "omniglot":  # Its sizes are all that a config can contradict.
+        Dataset.of(Bank.of(np.zeros((1623, 20, 1, 1, 1), np.uint8)), data)

@@ -36,8 +36,19 @@ class Mailbox:
     path: files.Path
 
     @classmethod
-    def new(cls, folder: files.Path) -> "Mailbox":
-        return cls(folder / f"{len(files.children(folder)):04d}-{os.urandom(3).hex()}")
+    def at(cls, address: str) -> "Mailbox":
+        return cls(files.as_path(address))
+
+    @classmethod
+    def new(cls, folder: files.Path, archive: files.Path, stall_seconds: int) -> "Mailbox":
+        mailbox = cls(folder / f"{len(files.children(folder)):04d}-{os.urandom(3).hex()}")
+        files.copy_tree(archive, mailbox.bundle)
+        files.write_json(mailbox.path / "stall_seconds", stall_seconds)
+        mailbox.order("run")
+        return mailbox
+
+    def stall_seconds(self) -> int:
+        return files.read_json(self.path / "stall_seconds")
 
     @property
     def bundle(self) -> files.Path:

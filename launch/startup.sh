@@ -55,7 +55,7 @@ supervise() { # Runs a command, and ends it as soon as there is an outcome.
     elif anyone 'stop|failed|hung'; then
       outcome=stopped
     elif ((SECONDS - moved > stall_seconds)); then
-      outcome=hung
+      outcome=hung && echo "No progress in $stall_seconds seconds." >>log
     fi
   done
   ask_to_end

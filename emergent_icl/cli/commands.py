@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from emergent_icl.cli.flags import REQUIRED, Command, Invocation
-from emergent_icl.errors import require
+from emergent_icl.errors import Stopped, require
 
 
 def demo(call: Invocation) -> None:
@@ -73,9 +73,17 @@ def report(call: Invocation) -> None:
 
 def launch(call: Invocation) -> None:
     """Run train or sweep, given after --, on a Cloud TPU slice."""
+    from emergent_icl.cli import launching
     from emergent_icl.launch import command
 
-    command.main(call)
+    request = launching.request_of(call)
+    try:
+        print(command.rehearse(request) if call.flags.dry_run else request.run())
+    except KeyboardInterrupt:
+        raise Stopped(
+            "Detached. A slice that has been requested runs its job, and costs money until that "
+            "ends. The same command attaches again; with --stop it ends the job."
+        ) from None
 
 
 def sweep_plans(call: Invocation) -> list[Any]:
@@ -181,6 +189,7 @@ _LAUNCH = {
     "accelerator": ("", "the slice, such as v5litepod-16, v4-32, v5p-8 or v6e-4"),
     "spot": (False, "use preemptible VMs, and request them again when they are taken"),
     "service_account": ("", "the workers' service account; by default the project's own"),
+    "stall_minutes": (60, "end the job and release its slice after this long without progress"),
     "dry_run": (False, "print every command and run none"),
     "status": (False, "show the job's state"),
     "logs": (False, "show the end of the job's log"),

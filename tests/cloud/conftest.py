@@ -1,3 +1,3 @@
-from tests.cloud.fixtures import bucket, emulated_storage, storage
+from tests.cloud.fixtures import bucket, storage
 
-__all__ = ["bucket", "emulated_storage", "storage"]
+__all__ = ["bucket", "storage"]

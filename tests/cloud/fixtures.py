@@ -1,4 +1,4 @@
-import os
+import functools
 
 import fsspec.config
 import pytest
@@ -6,23 +6,18 @@ import pytest
 from emergent_icl import files
 from tests.cloud import emulator
 
-_SERVERS = []
-
-
-@pytest.fixture(scope="session")
-def emulated_storage():
-    """One server for the process, never unset: TensorStore reads its address only once."""
-    if not _SERVERS:
-        _SERVERS.append(emulator.Storage())
-        os.environ.update(_SERVERS[0].environment())
-        fsspec.config.set_conf_env(fsspec.config.conf)
-    return _SERVERS[0]
+_server = functools.cache(emulator.Storage)  # TensorStore reads its address once in a process.
 
 
 @pytest.fixture
-def storage(emulated_storage):
-    emulated_storage.reset()
-    return emulated_storage
+def storage(monkeypatch):
+    """The emulator, empty, with this process and its children pointed at it."""
+    server = _server()
+    server.reset()
+    for name, value in server.environment().items():
+        monkeypatch.setenv(name, value)
+    fsspec.config.set_conf_env(fsspec.config.conf)
+    return server
 
 
 @pytest.fixture

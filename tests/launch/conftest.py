@@ -4,10 +4,10 @@ import pytest
 
 from emergent_icl.launch import bundle, supervisor
 from tests.cloud import emulator
-from tests.cloud.fixtures import bucket, emulated_storage, storage
+from tests.cloud.fixtures import bucket, storage
 from tests.launch import fake_cloud
 
-__all__ = ["bucket", "emulated_storage", "storage"]
+__all__ = ["bucket", "storage"]
 
 
 @pytest.fixture

@@ -8,6 +8,7 @@ from emergent_icl import files
 from emergent_icl.launch import command, slices, supervisor
 from emergent_icl.launch.gcloud import Place
 from emergent_icl.launch.job import Job
+from emergent_icl.launch.mailbox import Mailbox
 from tests import helpers
 from tests.launch.fake_cloud import WORKERS, wait_until
 
@@ -15,10 +16,10 @@ PLACE = Place("job", "z", "p")
 WORKDIR = "gs://bucket/it's $(touch pwned), a run"
 
 
-def request(place=PLACE, stall_minutes=60, seed=0):
+def request(stall_seconds=3600, seed=0):
     workdir = files.as_path(WORKDIR)
     job = Job("train", workdir, ["train"], {}, {workdir: helpers.tiny({"seed": seed})})
-    return command.Start(place, job, slices.named("v5litepod-4", spot=True), stall_minutes)
+    return command.Start(PLACE, job, slices.named("v5litepod-4", spot=True), stall_seconds)
 
 
 def close_the_laptop(cloud, start=None):
@@ -40,6 +41,10 @@ def attached(condition, action, run=None):
             return (run or request().run)()
         finally:
             acting.result()
+
+
+def mailbox():
+    return Mailbox.at(PLACE.look().mailbox)
 
 
 def lines(cloud, name):

@@ -1,12 +1,12 @@
 """What a launcher adds while it stays, and what it refuses."""
 
-import dataclasses
 import shlex
 
 import pytest
 
 from emergent_icl import UserError, claims, files
 from emergent_icl.launch import command, gcloud, supervisor
+from tests.launch import driving
 from tests.launch.driving import (
     PLACE,
     WORKDIR,
@@ -38,8 +38,6 @@ def test_anyone_attaches_to_the_one_copy(cloud, monkeypatch, tmp_path):
     monkeypatch.setenv("HOME", str(tmp_path / "someone else"))
     with pytest.raises(UserError, match="running another job"):
         request(seed=1).run()
-    with pytest.raises(UserError, match="belongs to the job --name=job --zone=z"):
-        request(dataclasses.replace(PLACE, zone="elsewhere")).run()
     assert "Finished" in attached(started(cloud), lambda: end_job(cloud, 0, 0))
     assert (len(cloud.created), lines(cloud, "starts")) == (1, ["w-0", "w-1"])
 
@@ -78,17 +76,30 @@ def test_stop_cancels_a_request_in_the_queue(cloud):
 
 
 def test_a_slice_that_someone_deletes_is_not_requested_again(cloud):
-    with pytest.raises(OSError, match="deleted: by someone else"):
+    with pytest.raises(OSError, match="deleted by someone else"):
         attached(started(cloud), lambda: gcloud.run(PLACE.delete()))
     assert len(cloud.created) == 1
 
 
 def test_a_slice_that_never_runs_its_script_is_released(cloud, monkeypatch):
-    monkeypatch.setattr(supervisor, "BOOT_SECONDS", 0.1)
+    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 0.1)
     cloud.boots = False
     with pytest.raises(OSError, match="never ran their startup script"):
         request().run()
     assert cloud.resource is None
+
+
+def test_frozen_workers_are_released_after_the_jobs_own_stall_time(cloud, monkeypatch):
+    close_the_laptop(cloud)
+    wait_until(lambda: driving.mailbox().report().live)
+    cloud.power_off()
+    stall = driving.mailbox().path / "stall_seconds"
+    assert files.read_json(stall) == 3600
+    files.write_json(stall, 1)
+    monkeypatch.setattr(supervisor, "SILENCE_SECONDS", 0.1)
+    with pytest.raises(OSError, match="fell silent"):
+        request().run()
+    assert cloud.deletions == ["launcher"]
 
 
 def test_a_refused_request_is_cleared_away(cloud, capsys):

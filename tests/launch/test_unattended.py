@@ -28,7 +28,7 @@ def test_a_slice_runs_its_job_and_releases_itself(cloud, image):
 def test_a_worker_that_finishes_waits_for_one_that_still_advances(cloud):
     close_the_laptop(cloud)
     (cloud.root / "exit.w-1").write_text("0")
-    mailbox = command.supervisor.mailbox_of(PLACE.look())
+    mailbox = driving.mailbox()
     wait_until(lambda: "Exit status 0, while running" in mailbox.logs())
     later = mailbox.report().progress + 8
     wait_until(lambda: mailbox.report().progress > later or cloud.deletions)
@@ -55,9 +55,9 @@ def test_a_failure_lets_the_other_workers_save(cloud):
 
 def test_a_script_that_breaks_still_releases_its_slice(cloud, monkeypatch):
     script = bundle.script
-    broken = "\n$no_such_variable\nsupervise install"
+    broken = b"\n$no_such_variable\nsupervise install"
     monkeypatch.setattr(
-        bundle, "script", lambda *given: script(*given).replace("\nsupervise install", broken)
+        bundle, "script", lambda *given: script(*given).replace(b"\nsupervise install", broken)
     )
     close_the_laptop(cloud)
     assert "no slice, failed" in released(cloud)
@@ -77,14 +77,14 @@ def test_workers_that_cannot_use_the_bucket_release_their_slice(cloud, storage):
 def test_a_job_that_hangs_is_ended_though_it_chatters_and_ignores_signals(cloud, monkeypatch):
     monkeypatch.setattr(bundle, "GRACE_SECONDS", 1)
     (cloud.root / "hang").touch()
-    close_the_laptop(cloud, driving.request(stall_minutes=2 / 60))
+    close_the_laptop(cloud, driving.request(stall_seconds=2))
     assert "no slice, hung" in released(cloud)
 
 
 def test_the_leads_progress_keeps_a_silent_worker_alive(cloud):
-    close_the_laptop(cloud, driving.request(stall_minutes=4 / 60))
-    mailbox = command.supervisor.mailbox_of(PLACE.look())
-    wait_until(lambda: mailbox.report().progress > 32 or cloud.deletions)  # 0.2 s each.
+    close_the_laptop(cloud, driving.request(stall_seconds=10))
+    mailbox = driving.mailbox()
+    wait_until(lambda: mailbox.report().progress > 65 or cloud.deletions)  # 0.2 s each.
     assert mailbox.report().state == "running"
 
 
@@ -95,7 +95,7 @@ def test_workers_that_restart_resume_the_job(cloud, warned):
     if warned:
         for script in cloud.scripts.values():
             script.terminate()
-        mailbox = command.supervisor.mailbox_of(PLACE.look())
+        mailbox = driving.mailbox()
         wait_until(lambda: mailbox.report().ended)
         assert lines(cloud, "saves") == ["w-0", "w-1"]
     cloud.power_off()
@@ -107,7 +107,7 @@ def test_workers_that_restart_resume_the_job(cloud, warned):
 
 
 def test_a_worker_that_restarts_alone_interrupts_the_job(cloud, monkeypatch):
-    monkeypatch.setattr(bundle, "GRACE_SECONDS", 4)
+    monkeypatch.setattr(bundle, "GRACE_SECONDS", 10)
     close_the_laptop(cloud)
     wait_until(started(cloud))
     cloud.power_off([1])

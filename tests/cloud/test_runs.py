@@ -1,0 +1,87 @@
+"""Runs and sweeps on gs://, through the real gcsfs and TensorStore."""
+
+import shutil
+import threading
+
+import numpy as np
+import orbax.checkpoint as ocp
+import pytest
+
+import emergent_icl
+from emergent_icl import claims, files
+from emergent_icl.runs.directory import RunDir
+from tests import helpers
+from tests.cloud.emulator import Refusal
+
+
+def test_train_kill_resume_prune_and_load(bucket, storage, tiny_run, monkeypatch, capsys):
+    workdir = bucket / "a [run]*"
+    train = ["train", *helpers.flags({"keep_checkpoints": 2}), f"--workdir={workdir}"]
+    killed = threading.Event()
+
+    def kill_in_the_second_save(request):
+        if any("checkpoints/4/d/" in key for key in storage.objects):
+            process.kill()
+            killed.set()
+            raise Refusal(503)
+
+    storage.before = kill_in_the_second_save
+    process = helpers.spawn(*train)
+    helpers.finish(process, -9)
+    assert killed.is_set()
+    storage.before = lambda request: None
+    assert emergent_icl.load(workdir).steps == [2]
+    with pytest.raises(claims.Taken), claims.claim(workdir, patient=False):
+        pass
+
+    storage.ahead += claims.EXPIRY_SECONDS + 2
+    assert helpers.call(*train) == 0
+    assert "at step 2" in capsys.readouterr().err
+    run = emergent_icl.load(workdir)  # As a notebook that follows the job would.
+    assert run.steps == [4, 6]
+    assert [path.name for path in files.children(workdir / "checkpoints")] == ["4", "6"]
+    assert (workdir / "metrics.jsonl").read_bytes() == (tiny_run / "metrics.jsonl").read_bytes()
+    np.testing.assert_equal(helpers.saved(workdir), helpers.saved(tiny_run))
+    assert run.evaluate()["icl/accuracy"] == helpers.metrics(tiny_run)[-1]["icl/accuracy"]
+
+    monkeypatch.setattr(claims, "RENEW_SECONDS", 0.05)
+    with claims.claim(workdir, patient=False):
+        assert helpers.call(*train, "--config.steps=8") == 2
+    assert "Another process is training in gs://bucket/a [run]*" in capsys.readouterr().err
+
+
+def test_orbax_opens_a_checkpoint_straight_from_the_bucket(bucket, storage, tiny_run):
+    files.copy_tree(files.as_path(tiny_run), bucket / "run")
+    storage.requests.clear()
+    with ocp.PyTreeCheckpointer() as checkpointer:
+        there = checkpointer.restore(str(bucket / "run/checkpoints/6"))
+    np.testing.assert_equal(there, helpers.saved(tiny_run))
+    assert any("tensorstore" in request.headers["User-Agent"] for request in storage.requests)
+
+
+def test_a_run_of_format_1_resumes_in_a_bucket(bucket, tmp_path):
+    fixture = helpers.ROOT / "tests/fixtures/format1"
+    copy = shutil.copytree(fixture, tmp_path / "run")
+    files.copy_tree(files.as_path(fixture), bucket / "run")
+    for workdir in (copy, bucket / "run"):
+        config = f"--config={workdir}/config.json"
+        assert helpers.call("train", config, "--config.steps=6", f"--workdir={workdir}") == 0
+    rows = RunDir(bucket / "run").metrics()
+    assert [row["step"] for row in rows] == [2, 4, 6] and rows == helpers.metrics(copy)
+
+
+def test_sweep_and_report(bucket, storage, monkeypatch, capsys):
+    monkeypatch.setenv("PJRT_NPROC", "1")  # A sweep sets it, and this undoes that.
+    workdir = f"--workdir={bucket}/sweep[1]"
+    sweep = ["sweep", *helpers.flags({"steps": 2}), "--grid=data.p_bursty=0,1", "--seeds=1"]
+    assert helpers.call(*sweep, workdir, "--parallel=1") == 0
+    assert capsys.readouterr().out.count("finished") == 2
+    assert helpers.call("report", workdir) == 0
+    assert b"p_bursty" in storage.objects["sweep[1]/report/index.html"].content
+    assert not [key for key in storage.objects if key.endswith((".lock", files.PARTIAL))]
+
+
+def test_a_missing_bucket_is_one_line(storage, capsys):
+    assert helpers.call("train", *helpers.flags(), "--workdir=gs://absent/run") == 2
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.endswith("gcloud storage buckets create gs://absent")
