@@ -4,7 +4,7 @@
 set -euo pipefail
 cd "$(dirname "$0")/../.."
 hosts=$(mktemp) && trap 'rm "$hosts"' EXIT
-printf '127.0.0.1 localhost\n127.0.0.2 node1\n127.0.0.3 node2\n' >"$hosts"
+printf '127.0.0.1 localhost node1\n127.0.0.3 node2\n' >"$hosts"
 # Slurm resolves no name until the machine has an address other than 127.0.0.1.
 unshare --net --uts --mount bash -ec '
   ip link set lo up

@@ -102,7 +102,7 @@ def slurm(tmp_path_factory):
 
     def run(*words):
         done = subprocess.run(
-            words, env=environment, cwd=root, capture_output=True, text=True, timeout=600
+            words, env=environment, cwd=root, capture_output=True, text=True, timeout=300
         )
         logs = "".join(path.read_text() for path in root.glob("slurm-*.out"))
         assert done.returncode == 0, done.stderr + logs
@@ -116,6 +116,8 @@ def slurm(tmp_path_factory):
                 wait_until((root / "munge.socket").exists)
         wait_until(lambda: run("sinfo", "--noheader", "--format=%D %t").strip() == "2 idle")
         yield run
+        run("scancel", "--partition=all")
+        wait_until(lambda: not run("squeue", "--noheader"))
     finally:
         for daemon in reversed(daemons):
             daemon.terminate()
