@@ -14,6 +14,7 @@ from urllib.error import URLError
 
 import filelock
 from absl import logging as absl_logging
+from etils import epath
 
 from emergent_icl import files
 from emergent_icl.data import pipeline
@@ -29,7 +30,7 @@ absl_logging.get_absl_logger().addFilter(
 
 
 @contextlib.contextmanager
-def plain_path(root: files.Path) -> Iterator[files.Path]:
+def plain_path(root: epath.Path) -> Iterator[epath.Path]:
     """Yields a path to `root` that TFDS, which reads its paths as patterns, takes literally."""
     if not re.search(r"[][*?{}@\\]", root.as_posix()):
         yield root
@@ -38,10 +39,10 @@ def plain_path(root: files.Path) -> Iterator[files.Path]:
     with tempfile.TemporaryDirectory() as scratch:
         link = f"{scratch}/data"
         pathlib.Path(link).symlink_to(root, target_is_directory=True)
-        yield files.Path(link)
+        yield epath.Path(link)
 
 
-def prepared(name: str, root: files.Path, plain: files.Path, offline_advice: str) -> Any:
+def prepared(name: str, root: epath.Path, plain: epath.Path, offline_advice: str) -> Any:
     """Returns the builder of a data set in `root`, which TFDS knows as `plain`."""
     builder = _builder(name, plain)
     if builder.is_prepared():
@@ -58,14 +59,14 @@ def prepared(name: str, root: files.Path, plain: files.Path, offline_advice: str
     builder = _builder(name, plain)
     require(
         builder.is_prepared(),
-        f"{root / files.Path(builder.data_dir).relative_to(plain)} holds only part of {name}. "
+        f"{root / epath.Path(builder.data_dir).relative_to(plain)} holds only part of {name}. "
         "Delete it to download it again.",
     )
     return builder
 
 
 def _download(
-    name: str, root: files.Path, plain: files.Path, failure: files.Path, offline_advice: str
+    name: str, root: epath.Path, plain: epath.Path, failure: epath.Path, offline_advice: str
 ) -> None:
     """Prepares the data set, or leaves the reason in `failure` for those who are waiting."""
     local = not files.is_remote(root)
@@ -84,7 +85,7 @@ def _download(
         raise UserError(message) from None
 
 
-def _builder(name: str, root: files.Path) -> Any:
+def _builder(name: str, root: epath.Path) -> Any:
     pipeline.tensorflow()
     import tensorflow_datasets as tfds
 
@@ -97,7 +98,7 @@ def _builder(name: str, root: files.Path) -> Any:
 
 
 @contextlib.contextmanager
-def _turn(root: files.Path, name: str) -> Iterator[bool]:
+def _turn(root: epath.Path, name: str) -> Iterator[bool]:
     """Waits for any other process that is preparing `name`, and yields whether there was one."""
     waited = False
     with contextlib.ExitStack() as stack:
@@ -114,7 +115,7 @@ def _turn(root: files.Path, name: str) -> Iterator[bool]:
         yield waited
 
 
-def _prepare(name: str, root: files.Path) -> None:
+def _prepare(name: str, root: epath.Path) -> None:
     import tensorflow_datasets as tfds
 
     config = tfds.download.DownloadConfig(
@@ -127,9 +128,9 @@ def _prepare(name: str, root: files.Path) -> None:
         # A bucket has no locks and cannot rename a folder at once. So each host makes the same
         # files on its own disk, and sends last the one that marks the data set as prepared.
         with tempfile.TemporaryDirectory() as scratch:
-            builder = _builder(name, files.Path(scratch))
+            builder = _builder(name, epath.Path(scratch))
             builder.download_and_prepare(download_config=config)
-            made = files.walk(files.Path(scratch) / builder.name)
+            made = map(epath.Path, files.walk(epath.Path(scratch) / builder.name))
             for path in sorted(made, key=lambda path: path.name == "dataset_info.json"):
                 target = root / path.relative_to(scratch)
                 if not target.exists():

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from etils import epath
 from PIL import Image
 
 from emergent_icl import files
@@ -38,8 +39,9 @@ def read(request: Request, size: int) -> Bank:
 
         @functools.cache
         def find() -> decoding.Files:
-            plain = stack.enter_context(downloads.plain_path(root_path))
-            builder = downloads.prepared(request.name, root_path, plain, request.offline_advice)
+            theirs = epath.Path(str(root_path))  # TFDS's own kind of path.
+            plain = stack.enter_context(downloads.plain_path(theirs))
+            builder = downloads.prepared(request.name, theirs, plain, request.offline_advice)
             return _files(builder, request, size)
 
         # A prepared data set that is also in the cache needs neither TFDS nor TensorFlow.

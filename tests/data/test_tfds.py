@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+from etils import epath
 from PIL import Image
 
 from emergent_icl import files
@@ -133,13 +134,13 @@ def test_a_host_that_no_lock_reaches_may_finish_first(
             rivals[0].download_and_prepare()
 
     rivals, tiles = [], register(tfds, fetch=rival)
-    monkeypatch.setattr(files, "as_path", files.Path)
+    monkeypatch.setattr(files, "as_path", epath.Path)
     monkeypatch.setattr(files, "is_remote", lambda _: bucket)
     assert_same(read("tfds", tmp_path / "t", name=tiles.name), expected)
 
 
 def test_a_bucket_is_sent_what_was_prepared_on_disk(tfds, tmp_path, expected, monkeypatch):
-    monkeypatch.setattr(files, "as_path", files.Path)
+    monkeypatch.setattr(files, "as_path", epath.Path)
     monkeypatch.setattr(files, "is_remote", lambda _: True)
     assert_same(read("tfds", tmp_path / "t", name=register(tfds).name), expected)
 
