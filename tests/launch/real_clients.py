@@ -160,9 +160,11 @@ def test_slurm_trains_one_run_on_two_nodes(slurm, tmp_path):
     assert helpers.metrics(tmp_path / "run") == expected
 
 
-def test_slurm_runs_the_sbatch_file(slurm, tmp_path, capsys):
+@pytest.mark.parametrize("devices", [1, 2])  # Several go the way of a node's GPUs or TPU chips.
+def test_slurm_runs_the_sbatch_file(slurm, tmp_path, capsys, devices):
     sweep = [*helpers.flags(), "--grid=data.p_bursty=0,1", "--seeds=2", f"--workdir={tmp_path}"]
     script = helpers.ROOT / "launch/sweep.sbatch"
-    slurm("sbatch", "--wait", "--nodes=2", "--gpus-per-node=4", "--time=30", script, *sweep)
+    sbatch = ["sbatch", "--wait", "--nodes=2", "--gpus-per-node=4", "--time=30", script]
+    slurm("env", f"JAX_NUM_CPU_DEVICES={devices}", *sbatch, *sweep)
     assert helpers.call("sweep", *sweep, "--list") == 0
     assert capsys.readouterr().out.count("finished") == 4
