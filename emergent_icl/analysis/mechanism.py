@@ -7,6 +7,8 @@ Attention is [N sequences, L layers, H heads, S from, S to]. Image i is token 2i
 2i + 1, and the query is the last token.
 """
 
+from collections.abc import Sequence
+
 import numpy as np
 import pandas as pd
 
@@ -36,7 +38,7 @@ def induction_scores(attention: np.ndarray, classes: np.ndarray) -> np.ndarray:
     return np.einsum("nlht,nt->lh", to_labels, weights) / len(same)
 
 
-def head_scores(attention: np.ndarray, shown: Shown) -> pd.DataFrame:
+def head_scores(attention: np.ndarray, layers: Sequence[int], shown: Shown) -> pd.DataFrame:
     layer, head = np.indices(attention.shape[1:3]).reshape(2, -1)
     if isinstance(shown, TokenSamples):
         previous = tokens.previous_token_scores(attention)
@@ -46,7 +48,7 @@ def head_scores(attention: np.ndarray, shown: Shown) -> pd.DataFrame:
         induction = induction_scores(attention, shown.classes)
     return pd.DataFrame(
         {
-            "layer": layer,
+            "layer": np.take(layers, layer),
             "head": head,
             "previous_token": previous.ravel(),
             "induction": induction.ravel(),
@@ -86,7 +88,9 @@ def plot_scores(history: pd.DataFrame, metrics: pd.DataFrame, ways: int | None =
     return figure
 
 
-def plot_attention(samples: Shown, attention: np.ndarray, row: int, token: int) -> plots.Figure:
+def plot_attention(
+    samples: Shown, attention: np.ndarray, numbers: Sequence[int], row: int, token: int
+) -> plots.Figure:
     """Shows where one token of one sequence looks, for every head, under the actual items."""
     if isinstance(samples, TokenSamples):
         return tokens.plot_attention(samples, attention, row, token)
@@ -97,7 +101,7 @@ def plot_attention(samples: Shown, attention: np.ndarray, row: int, token: int) 
     shown = ax.imshow(
         attention[row, :, :, token].reshape(-1, length), cmap="Blues", vmin=0, aspect="auto"
     )
-    names = [f"{layer}.{head}" for layer in range(layers) for head in range(heads)]
+    names = [f"{layer}.{head}" for layer in numbers for head in range(heads)]
     ax.set_yticks(range(len(names)), names, fontsize=8)
     ax.set_xticks(range(length), map(str, range(length)), fontsize=8)
     ax.set(ylabel="layer.head", xlabel="Token")

@@ -10,7 +10,7 @@ import numpy as np
 
 from emergent_icl.errors import require
 from emergent_icl.models.layers import Mode
-from emergent_icl.models.network import ENCODER, Inputs, Network, Weights
+from emergent_icl.models.network import Inputs, Network, Weights
 from emergent_icl.tasks import hooks
 from emergent_icl.tasks.hooks import Hooks
 
@@ -48,12 +48,8 @@ class Probe:
             chunks = _chunks((inputs, batch), at_most(_SEQUENCES_PER_CALL, self.network))
             parts = [self._compiled(weights, step, *chunk, choice) for chunk in chunks]
             return dict(jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts))
-        named = (
-            *choice.names,
-            *extra,
-            *(n for layer in hooks.of(self.network.config) for n in layer),
-        )
-        if inputs.items is not None and not any(name.startswith(ENCODER) for name in named):
+        named = (*choice.names, *extra)
+        if inputs.items is not None and not hooks.reach_encoder(self.network.config, named):
             inputs = Inputs(inputs.labels, encoded=self._encoded(weights, inputs.items))
         found = self._collect(weights, step, inputs, batch, choice, extra)
         return {name: np.array(x) for name, x in found.items()}

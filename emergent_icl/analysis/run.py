@@ -5,14 +5,14 @@ from collections.abc import Hashable, Iterable, Sequence
 from typing import Any
 
 import haiku as hk
-import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 from ml_collections import ConfigDict
 
 from emergent_icl import files, tasks
 from emergent_icl.analysis import mechanism, probes, prompts, ranks, samples, tokens
-from emergent_icl.analysis.probes import Choice, Probe
+from emergent_icl.analysis.heads import Head, ablation, layers
+from emergent_icl.analysis.probes import Choice
 from emergent_icl.analysis.samples import Samples, Shown
 from emergent_icl.analysis.testbed import Testbed
 from emergent_icl.errors import UserError, require, tell
@@ -21,10 +21,9 @@ from emergent_icl.runs import arrays, curves, exports, migrations, plots, saved
 from emergent_icl.runs.saved import Saved
 from emergent_icl.tasks.hooks import Hooks
 from emergent_icl.tasks.task import Exam
-from emergent_icl.training import evaluation, stages
+from emergent_icl.training import evaluation
 from emergent_icl.training.evaluation import Evaluation
 
-Head = tuple[int, int]  # (layer, head), each from 0.
 _TYPICAL = 256  # Sequences behind a head's scores and its mean output.
 
 
@@ -55,7 +54,6 @@ class Run:
         self.metrics = pd.DataFrame(source.metrics)
         self.origin: dict[str, Any] | None = source.record.get("origin")
         self._testbed = Testbed(source)
-        self._probes: dict[int, Probe] = {}  # By stage.
         self._restore(step)
         self.steps = source.steps()
 
@@ -159,6 +157,7 @@ class Run:
         if isinstance(what, str):
             chosen = self._evaluation(what or self._usual("iwl"), sequences, path, data)
         else:
+            require(not data and sequences is None, "Given sequences are scored as they are.")
             what = self._samples((what,))
             task, batch = self._testbed.task(self._testbed.changes(path, data)), what.batch
             require(task.targets(batch, False).weights.any(), "These have no token to predict.")
@@ -189,35 +188,17 @@ class Run:
 
     def attention(self, *sequences: Any, hooks: Hooks | None = None) -> np.ndarray:
         """Returns [sequence, layer, head, from token, to token]. Arguments as in `activations`."""
-        return np.stack(list(self._by_layer(sequences, "attention", hooks).values()), axis=1)
+        return self._attention(*sequences, hooks=hooks)[0]
 
     def ablation(self, heads: Iterable[Head], typical: Shown, hooks: Hooks | None = None) -> Hooks:
         """Returns hooks that replace heads' outputs, at each token, by their means on `typical`."""
-        outputs = self._by_layer((typical,), "heads", hooks)
-        names, count = list(outputs), next(iter(outputs.values())).shape[1]
-        chosen = np.zeros((len(names), count, 1, 1), bool)
-        for head in heads:
-            require(
-                np.shape(head) == (2,)
-                and np.asarray(head).dtype.kind in "iu"
-                and 0 <= head[0] < len(names)
-                and 0 <= head[1] < count,
-                f"ablate takes (layer, head) pairs up to ({len(names) - 1}, {count - 1}), "
-                f"not {head!r}.",
-            )
-            chosen[tuple(head)] = True
-        means = {name: output.mean(0) for name, output in outputs.items()}
-        return {
-            name: lambda x, where=where, mean=means[name]: jnp.where(where, mean, x)
-            for name, where in zip(names, chosen)
-            if where.any()
-        }
+        return ablation(heads, self._by_layer((typical,), "heads", hooks))
 
     def head_scores(self, sequences: Shown | None = None) -> pd.DataFrame:
         """Returns each head's previous-token and induction score, by default on `icl`."""
         require(not self.config.model.joined_tokens, "These scores need labels as separate tokens.")
         shown = self._typical(sequences)
-        return mechanism.head_scores(self.attention(shown), shown)
+        return mechanism.head_scores(*self._attention(shown), shown)
 
     def head_score_history(self, sequences: Shown | None = None) -> pd.DataFrame:
         """Returns `head_scores` at every saved step."""
@@ -228,7 +209,7 @@ class Run:
     def plot_attention(self, *sequences: Any, row: int = 0, token: int = -1) -> plots.Figure:
         """Shows where a token of sequence `row` looks, by default the query."""
         shown = self._samples(sequences)
-        return mechanism.plot_attention(shown, self.attention(shown), row, token)
+        return mechanism.plot_attention(shown, *self._attention(shown), row, token)
 
     def plot_head_scores(self, sequences: Shown | None = None) -> plots.Figure:
         history = self.head_score_history(sequences)
@@ -285,18 +266,20 @@ class Run:
             len(arguments) == 1 and isinstance(arguments[0], Samples),
             "Give the result of run.sample(...), or context_images, context_labels and query.",
         )
+        arguments[0].require_fit(self._facts)
         return arguments[0]
 
     def _collect(
         self, arguments: tuple[Any, ...], choice: Choice, hooks: Hooks | None
     ) -> dict[str, np.ndarray]:
-        stage = sum(start < self.step for start in stages.starts(self.config)[1:])
-        if stage not in self._probes:
-            config = stages.config_at(self.config, self.step, examining=True)
-            self._probes[stage] = Probe(tasks.type_of(config).network(config, self._facts))
-        return self._probes[stage](
-            self._weights, self.step, self._samples(arguments), choice, hooks
-        )
+        probe = self._testbed.probe(self.step)
+        return probe(self._weights, self.step, self._samples(arguments), choice, hooks)
+
+    def _attention(
+        self, *arguments: Any, hooks: Hooks | None = None
+    ) -> tuple[np.ndarray, list[int]]:
+        found = self._by_layer(arguments, "attention", hooks)
+        return np.stack(list(found.values()), axis=1), layers(found)
 
     def _by_layer(
         self, arguments: tuple[Any, ...], kind: str, hooks: Hooks | None

@@ -21,7 +21,7 @@ from emergent_icl.errors import require
 from emergent_icl.models.network import Inputs
 from emergent_icl.runs import plots
 from emergent_icl.tasks import draws
-from emergent_icl.tasks.task import Score, Task
+from emergent_icl.tasks.task import Facts, Score, Task
 from emergent_icl.training import configs
 
 _MAX_DRAWN = 32
@@ -32,12 +32,13 @@ class Samples:
     """N sequences of T items, the query last. A notebook displays them as a picture.
 
     Attributes:
-      items: [N, T, ...], before standardising.
+      items: [N, T, ...], before standardising. Pixels are floats with white at 1, or bytes.
       labels: [N, T]. The query's is the right answer, or -1 if that is unknown.
       classes: [N, T]. Items of one class have the same number; an unknown one has -1.
       title: What they are.
       names: What the labels 0, 1, ... stand for, if they are a user's.
       evaluator: The evaluator that drew them, whose rule `Run.score` applies.
+      drawn: The indices and random keys that they were drawn as, if they were.
     """
 
     items: np.ndarray = dataclasses.field(repr=False)
@@ -46,6 +47,32 @@ class Samples:
     title: str = ""
     names: Sequence[object] = ()
     evaluator: str = ""
+    drawn: Batch | None = dataclasses.field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        items, labels, classes = map(np.asarray, (self.items, self.labels, self.classes))
+        require(
+            labels.ndim == 2
+            and items.shape[:2] == labels.shape == classes.shape
+            and {labels.dtype.kind, classes.dtype.kind} <= {"i", "u"},
+            "Samples need items [sequence, item, ...], and whole labels and classes [sequence, "
+            f"item], not {list(items.shape)}, {list(labels.shape)} and {list(classes.shape)}.",
+        )
+        if items.ndim == 5:
+            items = items / np.float32(255) if items.dtype.kind in "iu" else items
+        for name, array in (("items", items), ("labels", labels), ("classes", classes)):
+            object.__setattr__(self, name, array)
+
+    def require_fit(self, facts: Facts) -> None:
+        shape, symbols = list(facts["item_shape"]), facts["num_symbols"]
+        require(
+            list(self.items.shape[2:]) == shape,
+            f"This model reads items of shape {shape}, not {list(self.items.shape[2:])}.",
+        )
+        require(
+            not symbols or (self.items.min() >= 0 and self.items.max() < symbols),
+            f"This model reads symbols from 0 to {symbols - 1}.",
+        )
 
     @property
     def inputs(self) -> Inputs:
@@ -53,19 +80,21 @@ class Samples:
 
     @property
     def batch(self) -> Batch:
-        """What a hook sees. An exemplar is numbered by where its sequence first shows it."""
-        items = np.reshape(self.items, (*self.labels.shape, -1))
-        hashes = np.array([[hash(item.tobytes()) for item in row] for row in items])
-        places = np.broadcast_to(np.arange(hashes.shape[1]), hashes.shape)
-        exemplars = per_class(
-            places, np.unique(hashes, return_inverse=True)[1].reshape(places.shape)
-        )
-        indices = (np.asarray(a, np.int32) for a in (self.classes, exemplars, self.labels))
-        return Batch(*indices, keys=np.zeros((len(hashes), 2), np.uint32))  # type: ignore[misc]
+        """What a hook sees. Of a user's own, an exemplar is the first place that shows it."""
+        classes, labels = (array.astype(np.int32) for array in (self.classes, self.labels))
+        if self.drawn is not None and np.array_equal(self.drawn.classes, classes):
+            return self.drawn._replace(labels=labels)
+        keys = np.random.default_rng(0).integers(2**32, size=(len(labels), 2), dtype=np.uint32)
+        return Batch(classes, self._first_places().astype(np.int32), labels, keys)
 
     def constants(self) -> dict[str, Score]:
-        copied = self.batch.exemplars[:, -1] < self.labels.shape[1] - 1
+        copied = self._first_places()[:, -1] < self.labels.shape[1] - 1
         return {"copied_queries": Score(copied)} if copied.any() else {}
+
+    def _first_places(self) -> np.ndarray:
+        hashes = np.array([[hash(item.tobytes()) for item in row] for row in self.items])
+        places = np.broadcast_to(np.arange(hashes.shape[1]), hashes.shape)
+        return per_class(places, np.unique(hashes, return_inverse=True)[1].reshape(places.shape))
 
     def label_text(self, row: int, place: int) -> str:
         label = self.labels[row, place]
@@ -128,7 +157,7 @@ def present(task: Task, statistics: Statistics, batch: Any, count: int) -> Shown
         return TokenSamples(batch, task.facts().get("names", ()))
     require_memory((count, task.network.example.items.size), 4, f"Draw fewer than {count:,}.")
     items = np.array(jax.jit(task.inputs)(task.store, statistics, batch).items)
-    return Samples(items, batch.labels, batch.classes)
+    return Samples(items, batch.labels, batch.classes, drawn=batch)
 
 
 def save(config: ConfigDict, name: str, count: int, output: files.PathLike) -> None:

@@ -7,6 +7,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from emergent_icl import files, settings, tasks
+from emergent_icl.analysis.probes import Probe
 from emergent_icl.errors import require, tell
 from emergent_icl.models.network import Weights
 from emergent_icl.runs import directory
@@ -14,7 +15,7 @@ from emergent_icl.runs.saved import Saved
 from emergent_icl.tasks import draws
 from emergent_icl.tasks.hooks import Hooks
 from emergent_icl.tasks.task import Task
-from emergent_icl.training import stages
+from emergent_icl.training import identity, stages
 from emergent_icl.training.devices import Devices
 from emergent_icl.training.evaluation import Evaluation, Scores
 from emergent_icl.training.workshop import Workshop
@@ -38,6 +39,7 @@ class Testbed:
     def __init__(self, saved: Saved) -> None:
         self._saved, self._path = saved, saved.record["data"]["path"]
         self._workshop = Workshop(Devices.everything(saved.config, every_host=False))
+        self._probes: dict[object, Probe] = {}
         self._task = functools.lru_cache(8)(self._load)
         self._evaluation = functools.lru_cache(4)(self._prepare)
 
@@ -50,7 +52,21 @@ class Testbed:
             self._saved.record, fingerprint, original.config, self._saved.path
         )
         self._path = path
-        return (("data.path", path), *self._checked(data).items())
+        changes = (("data.path", path), *self._checked(data).items())
+        if "exemplars" not in data and self._task(changes).fingerprint != fingerprint:
+            tell(
+                f"With {', '.join(data)} changed, these are not the items that the run trained on."
+            )
+        return changes
+
+    def probe(self, step: int) -> Probe:
+        """Returns the model of a step, which needs no data."""
+        config = stages.config_at(self._saved.config, step, examining=True)
+        key = (*settings.flatten(config).items(), identity.functions(config))
+        if key not in self._probes:
+            facts = self._saved.record["data"]
+            self._probes[key] = Probe(tasks.type_of(config).network(config, facts))
+        return self._probes[key]
 
     def task(self, changes: tuple[tuple[str, Any], ...]) -> Task:
         return self._task(changes)

@@ -48,16 +48,12 @@ def _panels(keys: list[str]) -> dict[str, list[str]]:
     panels = {"Training loss": ["train/loss"]}
     for key in keys:
         evaluator, _, measure = key.partition("/")
+        beside_accuracy = measure == "loss" and f"{evaluator}/accuracy" in keys
         if measure == "accuracy" and f"{evaluator}/open_accuracy" in keys:
             title = "Among the context's labels (dashed: chance)"
         elif measure == "accuracy":
             title = "Among all labels (dashed: chance)"
-        elif (
-            not measure
-            or measure in DETAILS
-            or evaluator == "train"
-            or (measure == "loss" and f"{evaluator}/accuracy" in keys)
-        ):
+        elif not measure or measure in DETAILS or evaluator == "train" or beside_accuracy:
             continue
         else:
             title = re.split(r"[.@]", measure)[0]

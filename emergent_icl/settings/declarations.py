@@ -6,6 +6,8 @@ import re
 from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
+from ml_collections import ConfigDict
+
 from emergent_icl.errors import UserError, require
 
 Change = Literal["never", "in stages", "on resuming"]
@@ -84,6 +86,8 @@ def declare(
         re.fullmatch(r"([a-zA-Z]\w*\.)?[a-zA-Z]\w*", key),
         f"A setting's key is a name or section.name, such as data.lies, not {key!r}.",
     )
+    for name in (name for name in key.split(".") if hasattr(ConfigDict, name)):
+        raise UserError(f"Cannot declare {key}: every config has a method {name}. Rename it.")
     require(
         type(default) in (bool, int, float, str, tuple),
         f"The default of {key} must be a bool, int, float, str or tuple, not {default!r}.",

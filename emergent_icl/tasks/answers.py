@@ -83,5 +83,5 @@ def columns(task: Sampler, batch: Batch) -> dict[str, np.ndarray]:
         "class": query,
         "rank": task.classes.ranks(query),
         "label": batch.labels[:, -1],
-        "shown": (batch.classes[:, :-1] == query[:, None]).sum(1),
+        "shown": (batch.classes[:, :-1] == query[:, None]).sum(1) * (query >= 0),
     }

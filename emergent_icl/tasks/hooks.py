@@ -2,7 +2,7 @@
 
 import dataclasses
 import inspect
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import haiku as hk
@@ -12,7 +12,8 @@ from ml_collections import ConfigDict
 
 from emergent_icl.errors import choose, require, suggestion
 from emergent_icl.models.layers import Mode
-from emergent_icl.models.network import Inputs, Network, Weights
+from emergent_icl.models.network import ENCODER, ENCODERS, Inputs, Network, Weights, linear
+from emergent_icl.models.resnet import resnet
 from emergent_icl.settings import declare
 from emergent_icl.settings.declarations import NEEDS_PLUGIN
 
@@ -48,6 +49,14 @@ def of(config: ConfigDict) -> list[Hooks]:
     return [choose(HOOKS, name, "hooks", f" {NEEDS_PLUGIN}") for name in config.hooks]
 
 
+def reach_encoder(config: ConfigDict, more: Iterable[str] = ()) -> bool:
+    """Whether someone may look inside the encoder, which then cannot be run ahead of the rest."""
+    names = [*more, *(name for hooks in of(config) for name in hooks)]
+    if ENCODERS.get(config.model.encoder) not in (linear, resnet):  # A user's may tap unasked.
+        return bool(names or config.metrics)
+    return any(name.startswith(ENCODER) for name in names)
+
+
 def forward(
     network: Network,
     weights: Weights,
@@ -78,7 +87,10 @@ def forward(
     logits, norms = network(
         weights, inputs, dataclasses.replace(mode, hook=hook, wanted=wanted), every
     )
-    logits = hook("logits", logits) if every else hook("logits", logits[:, 0])[:, None]
+    if network.example.items is None:
+        logits = hook("logits", logits)
+    else:  # The query's, whether or not the context is predicted too.
+        logits = jnp.asarray(logits).at[:, -1].set(hook("logits", logits[:, -1]))
     for name in wanted:
         hint = suggestion(name, view.activations)
         require(name in view.activations, f"This model has no activation {name!r}.{hint}")

@@ -112,7 +112,8 @@ class Pairs:
 
     def require_taught(self, name: str, stages: Sequence[Any]) -> None:
         kind, pool = kinds.evaluator(name)
-        if not kind.needs_memory or self.config.init_from:
+        taken = {*self.config.init_modules} or {"labels"}
+        if not kind.needs_memory or (self.config.init_from and taken & {"labels", "head"}):
             return
         asked = self.dataset.task.classes.pools[pool].members
         taught = np.concatenate([sampling.taught(stage.dataset.task) for stage in stages])

@@ -11,7 +11,7 @@ import numpy as np
 
 from emergent_icl.errors import DivergedError, require
 from emergent_icl.models.layers import Mode
-from emergent_icl.models.network import ENCODER, Inputs, Weights
+from emergent_icl.models.network import Inputs, Weights
 from emergent_icl.tasks import hooks, objectives
 from emergent_icl.tasks.hooks import Hooks
 from emergent_icl.tasks.task import Exam, Score, Task
@@ -73,10 +73,9 @@ class Evaluation:
     ) -> Scores:
         """`extra` hooks run uncompiled, so that they may be any Python and cost no compilation."""
         devices, constants = scorer.devices, (store, np.int32(step))
-        hooked = [name for layer in (*hooks.of(scorer.task.config), extra or {}) for name in layer]
         shown = [exam.inputs for exam in self.exams]
         limit, items = self._sequences_per_call, self.task.network.example.items
-        if self._distinct and not any(name.startswith(ENCODER) for name in hooked):
+        if self._distinct and not hooks.reach_encoder(scorer.task.config, extra or {}):
             shown = self._encoded(scorer, weights, store, between_calls)
         elif items is not None:
             limit = max(1, min(limit, _MAX_VALUES // items.size))

@@ -20,7 +20,7 @@ from emergent_icl.runs.directory import RunDir
 from emergent_icl.runs.recorder import Recorder
 from emergent_icl.tasks import draws
 from emergent_icl.tasks.draws import BLOCK_STEPS
-from emergent_icl.training import configs, evaluation, origins, signals, stages
+from emergent_icl.training import configs, evaluation, optimizer, origins, signals, stages
 from emergent_icl.training.devices import Devices
 from emergent_icl.training.optimizer import Rate
 from emergent_icl.training.progress import Progress
@@ -189,7 +189,7 @@ class Experiment:
             state = jax.device_get(self.state)
             fresh = self._workshop.programs(stage.task).trainer.start(state.weights)
             carried = arrays.flat(state)
-            if before.task.config.optimizer.name != stage.task.config.optimizer.name:
+            if optimizer.restarts(before.task.config, stage.task.config):
                 carried = {k: a for k, a in carried.items() if "optimizer/direction/" not in k}
             state = arrays.fill(fresh, arrays.flat(fresh) | carried, "The stage before")
             self.state = self._devices.replicate(state)

@@ -9,7 +9,7 @@ import hashlib
 import importlib.metadata
 import pathlib
 import re
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import jax
@@ -20,6 +20,7 @@ import emergent_icl
 from emergent_icl.errors import UserError, tell
 from emergent_icl.models import network
 from emergent_icl.runs.directory import RunDir
+from emergent_icl.tasks import hooks, objectives
 from emergent_icl.tasks.task import Exam, Task
 from emergent_icl.training.devices import Devices
 from emergent_icl.training.evaluation import Scorer
@@ -33,10 +34,21 @@ _SEEDLESS = 2**32  # Seeds the probes, which so are the same for every seed of a
 
 def has_users_model(config: ConfigDict) -> bool:
     """Whether a function from outside the package runs on the device."""
-    functions = (network.CORES.get(config.model.core), network.ENCODERS.get(config.model.encoder))
-    homes = [getattr(getattr(f, "func", f), "__module__", "") for f in functions]
+    homes = [getattr(getattr(f, "func", f), "__module__", "") for f in functions(config)[:2]]
     built_in = all(home.startswith("emergent_icl.models.") for home in homes)
     return bool(config.hooks or config.metrics or config.loss != "cross_entropy" or not built_in)
+
+
+def functions(config: ConfigDict) -> tuple[Any, ...]:
+    """Returns the functions that the config names now. A notebook may replace them."""
+    layers = (hooks.HOOKS.get(name, {}) for name in config.hooks)
+    return (
+        network.CORES.get(config.model.core),
+        network.ENCODERS.get(config.model.encoder),
+        objectives.LOSSES.get(config.loss),
+        *map(objectives.METRICS.get, config.metrics),
+        *(entry for layer in layers if isinstance(layer, Mapping) for entry in layer.items()),
+    )
 
 
 def sequences(task: Task, effort: int = 1) -> str:

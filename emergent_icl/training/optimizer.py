@@ -95,6 +95,11 @@ def frozen(config: ConfigDict) -> set[str]:
     return {*config.optimizer.frozen, *(["encoder"] if config.model.frozen_encoder else [])}
 
 
+def restarts(before: ConfigDict, after: ConfigDict) -> bool:
+    """Whether a stage starts its moments afresh. A thawed module's would be 0 and overshoot."""
+    return before.optimizer.name != after.optimizer.name or bool(frozen(before) - frozen(after))
+
+
 def members(network: Network, modules: set[str], matrices: bool = False) -> Any:
     """Says for each parameter whether it belongs to one of `modules`."""
 

@@ -7,7 +7,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
-from emergent_icl.errors import UserError, require
+from emergent_icl.errors import UserError, require, tell
 from emergent_icl.models.layers import MODULES
 from emergent_icl.models.network import Weights
 from emergent_icl.runs import arrays, saved
@@ -37,8 +37,8 @@ settings.declare(
 # Settings that give a module's weights their meaning without showing in their shapes.
 _MUST_AGREE = {
     "encoder": ("data.standardize",),
-    "labels": ("model.tied_head",),
-    "attention": ("model.heads", "model.positions", "model.timescale"),
+    "labels": ("model.tied_head", "model.joined_tokens"),
+    "attention": ("model.heads", "model.positions", "model.timescale", "model.joined_tokens"),
 }
 
 
@@ -75,6 +75,10 @@ def _inherit(task: Task, fresh: Weights) -> tuple[Weights, dict[str, Any]]:
         if key in changes:
             raise UserError(f"{key} is {changes[key][0]!r} there and {changes[key][1]!r} here.")
 
+    if "hooks" in changes:
+        tell(
+            f"{config.init_from} had hooks={parent.config.hooks}, and this run has {config.hooks}."
+        )
     ours = arrays.flat({"weights": fresh})
     names = [name for name in ours if _module(task, name) in modules]
     if not config.data.standardize:

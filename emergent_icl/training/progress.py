@@ -6,11 +6,14 @@ import tqdm
 
 from emergent_icl.errors import tell
 
+_SECONDS_OF_SILENCE = 300  # A log that stays silent for long is taken for a job that hangs.
+
 
 class Progress:
     def __init__(self, total: int, done: int, shown: bool = True) -> None:
         self.total, self.done, self._shown = total, done, shown
         self._began, self._worked = time.monotonic(), 0
+        self._noted_at, self._text = self._began, "training"
         self._bar = tqdm.tqdm(
             total=total,
             initial=done,
@@ -23,8 +26,11 @@ class Progress:
     def advance(self, steps: int) -> None:
         self.done, self._worked = self.done + steps, self._worked + steps
         self._bar.update(steps)
+        if steps and time.monotonic() - self._noted_at > _SECONDS_OF_SILENCE:
+            self.note(self._text)
 
     def note(self, text: str) -> None:
+        self._noted_at, self._text = time.monotonic(), text
         self._bar.set_postfix_str(text)
         if self._shown and self._bar.disable:
             pace = (time.monotonic() - self._began) / max(self._worked, 1)

@@ -51,10 +51,7 @@ def config_at(config: ConfigDict, step: int, examining: bool = False) -> ConfigD
     """
     values = settings.flatten(config)
     for start, key, value in sorted(config.stages, key=lambda stage: stage[0]):
-        built_in = key in settings.SETTINGS and settings.SETTINGS[key].built_in
-        if start < step and not (
-            examining and built_in and key.startswith(("data.", "optimizer."))
-        ):
+        if start < step and not (examining and key.startswith(("data.", "optimizer."))):
             values[key] = value
     return settings.restored(values)
 

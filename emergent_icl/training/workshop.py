@@ -66,7 +66,12 @@ class Workshop:
                 for key, value in values.items()
                 if key not in _NOT_COMPILED and not key.startswith("data.")
             }
-        key = (task.signature, task.network.example, *values.items())
+        key = (
+            task.signature,
+            task.network.example,
+            identity.functions(task.config),
+            *values.items(),
+        )
         if key not in self._programs:
             trainer = Trainer(task, self.devices.average, self.devices.platform)
             self._programs[key] = Programs(trainer, self.devices)

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import emergent_icl
+from emergent_icl.analysis import heads
 from emergent_icl.errors import UserError
 from tests import helpers
 
@@ -104,3 +105,28 @@ def test_an_export_is_one_file_of_weights_that_load_opens(run, tiny_run, tmp_pat
     for mistake in (emergent_icl.load, run.export):  # It may be a user's other file.
         with pytest.raises(UserError, match="not a whole file of weights"):
             mistake(path)
+
+
+def test_hooks_see_the_same_batch_on_an_evaluator_and_on_its_samples(run):
+    hooks = {
+        "items": lambda x, view: x * (view.batch.keys[:, :1] % 3 + view.batch.exemplars)[..., None]
+    }
+    losses = [run.score(what, hooks=hooks)["loss"] for what in ("icl", run.sample("icl", 20))]
+    np.testing.assert_allclose(*losses, atol=1e-4)
+
+
+def test_a_users_own_samples_may_be_bytes_and_must_fit(run):
+    shown = run.sample("iwl", 20)
+    pixels = np.rint(255 * shown.items).astype(np.uint8)
+    own = emergent_icl.Samples(pixels, shown.labels.tolist(), shown.classes)
+    np.testing.assert_allclose(run.score(own)["loss"], run.score("iwl")["loss"], atol=1e-4)
+    with pytest.raises(UserError, match=r"items of shape \[6, 6, 1\], not \[6, 6\]"):
+        run.logits(dataclasses.replace(own, items=pixels[..., 0]))
+    with pytest.raises(UserError, match="scored as they are"):
+        run.score(own, noise=1.0)
+
+
+def test_heads_go_by_their_layers_number():
+    outputs = {f"layer{n}/heads": np.full((5, 2, 3, 4), n) for n in (1, 3)}
+    ((name, hook),) = heads.ablation([(1, 1)], outputs).items()
+    assert name == "layer1/heads" and hook(np.zeros((1, 2, 3, 4)))[0, :, 0, 0].tolist() == [0, 1]

@@ -40,6 +40,8 @@ BASELINE = np.mean(1 / np.arange(2, 17, 2))
 def test_scores(attention, previous, induction):
     heads = np.tile(EVEN, (2, 2, 3, 1, 1))
     heads[:, 1, 2] = attention
-    table = mechanism.head_scores(heads, CLASSES).set_index(["layer", "head"])
+    table = mechanism.head_scores(heads, range(heads.shape[1]), CLASSES).set_index(
+        ["layer", "head"]
+    )
     assert table.loc[1, 2].tolist() == pytest.approx([previous, induction])
     np.testing.assert_allclose(table.drop((1, 2)), 0, atol=1e-12)

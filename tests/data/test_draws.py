@@ -1,10 +1,14 @@
 """The streams of a seed, and the evaluators that a run may have."""
 
+import copy
+
 import jax
 import numpy as np
 import pytest
+from ml_collections import ConfigDict
 
 from emergent_icl.data import pipeline
+from emergent_icl.data.shelf import Shelf
 from emergent_icl.errors import UserError
 from emergent_icl.tasks import draws
 from tests.helpers import setup, tiny
@@ -48,6 +52,7 @@ def test_tf_data_gives_the_blocks_in_order_and_a_samplers_error_as_it_is():
         ({"data.common_classes": 30}, "icl iwl iwl_common flip"),
         ({"data.p_relabel": 1.0}, "icl"),
         ({"data.mix": (("icl", "trained", 1.0),)}, "icl"),
+        ({"data.p_relabel": 1.0, "init_from": "a", "init_modules": ("encoder",)}, "icl"),
         ({"data.random_rare": True}, "icl iwl_common"),
         ({"data.p_bursty": 1.0, "data.bursty_pool": "rare"}, "icl iwl_rare"),
         (
@@ -67,3 +72,15 @@ def test_untrained_synonyms_are_refused():
         evaluators(symbols)
     assert evaluators(symbols | {"data.exemplars": 1}) == ["icl", "iwl"]
     assert evaluators(symbols | {"evaluators": ("icl_trained",)}) == ["icl_trained"]
+
+
+@pytest.mark.parametrize("look", [lambda data: data, copy.deepcopy, ConfigDict, ConfigDict.to_dict])
+def test_loaded_data_is_reused_only_if_all_that_its_source_read_is_the_same(look):
+    shelf = Shelf()
+
+    def source(data):
+        return [look(data)["image_size"]]
+
+    first = shelf.get(source, tiny().data)
+    assert shelf.get(source, tiny({"data.image_size": 12}).data) == [12]
+    assert shelf.get(source, tiny().data) is first

@@ -123,11 +123,15 @@ def test_a_users_sampler_is_checked(monkeypatch, stream, message):
 
 def test_the_manuals_own_task_trains(monkeypatch, tmp_path):
     monkeypatch.setitem(tasks.TASKS, "copying", None)  # So that it is removed afterwards.
-    (code,) = re.findall(r"```python\n(.*?)```", (helpers.ROOT / "docs/tokens.md").read_text(), re.S)
+    (code,) = re.findall(
+        r"```python\n(.*?)```", (helpers.ROOT / "docs/tokens.md").read_text(), re.S
+    )
     (tmp_path / "copying.py").write_text(code)
     run = common.train(common.tiny(tmp_path / "copying.py", {"model.layers": 1}), tmp_path / "run")
     drawn = run.sample()
-    np.testing.assert_array_equal(drawn.batch.targets[drawn.batch.scored], drawn.tokens[:, 1:9].ravel())
+    np.testing.assert_array_equal(
+        drawn.batch.targets[drawn.batch.scored], drawn.tokens[:, 1:9].ravel()
+    )
     assert run.score()["accuracy"].mean() == pytest.approx(run.metrics["copying/accuracy"].iloc[-1])
 
 

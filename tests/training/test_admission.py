@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 from emergent_icl import claims, files
+from emergent_icl.analysis import studies
 from emergent_icl.data import sources
 from emergent_icl.training import manifests, workshop
 from tests import helpers
@@ -142,3 +143,24 @@ def test_points_that_differ_in_data_or_rate_share_a_program_and_a_bank(tmp_path,
     assert (alone["data"]["noise"], alone["optimizer"]["learning_rate"]) == (0.2, 0.2)
     helpers.train(alone, tmp_path / "alone")
     helpers.assert_same_run(last, tmp_path / "alone")
+
+
+def test_ties_and_the_order_of_flags_do_not_split_a_sweep(tmp_path, monkeypatch):
+    monkeypatch.setattr("emergent_icl.training.dispatch.Dispatch.run", lambda *_: None)
+    (tmp_path / "tied.py").write_text(
+        f"import emergent_icl\ndef get_config():\n"
+        f"    config = emergent_icl.get_config('quick', {helpers.TINY!r})\n"
+        "    config.eval_every = config.get_ref('steps')\n    return config"
+    )
+    command = ["sweep", f"--config={tmp_path}/tied.py", "--parallel=1", f"--workdir={tmp_path}/s"]
+    for grid in (("steps=2", "data.noise=0.1"), ("data.noise=0.1", "steps=4")):
+        assert helpers.call(*command, "--seeds=1", *(f"--grid={axis}" for axis in grid)) == 0
+    assert listed(tmp_path / "s") == [("2, 0.1", 0), ("4, 0.1", 0)]
+
+
+def test_the_report_shows_runs_that_no_sweep_lists_and_counts_a_copy_once(root, tiny_run, capsys):
+    for name in ("mine", "mine (copy)"):
+        shutil.copytree(tiny_run, root / name)
+    found = [(study.name, len(study.runs)) for study in studies.collect(root)]
+    assert found == [("p_bursty", 1), ("runs.unlisted", 1)]
+    assert "mine (copy) repeats mine" in capsys.readouterr().err

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 import emergent_icl
-from emergent_icl.data import sampling
+from emergent_icl.data import kinds, sampling
 from emergent_icl.errors import DivergedError
 from emergent_icl.tasks import answers
 from emergent_icl.training import evaluation
@@ -111,6 +111,13 @@ def test_chance_is_what_the_best_blind_guess_scores(name, data, level):
     task = helpers.task(characters=220, num_classes=200, **data)
     batch = sampling.evaluation_sequences(np.random.default_rng(1), task, name, N)
     assert answers.chance(task, name, batch) == pytest.approx(level, rel=0.03)
+
+
+def test_chance_among_the_contexts_labels_counts_their_repeats(monkeypatch):
+    monkeypatch.setitem(kinds.KINDS, "own", kinds.Kind(kinds.bursty, closed=True))
+    task = helpers.task(characters=220, num_classes=200)
+    batch = sampling.evaluation_sequences(np.random.default_rng(1), task, "own", N)
+    assert answers.chance(task, "own", batch) == pytest.approx(3 / 8, abs=0.01)
 
 
 def test_a_nan_model_gets_no_score():

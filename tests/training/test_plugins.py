@@ -62,6 +62,7 @@ def prepared(folder, text):
     [
         ("classes[:, -2]", "classes[:, -3]", "its training sequences changed"),
         ("Kind(kinds.iwl)", "Kind(kinds.ciwl)", "its evaluator probe changed"),
+        ("Kind(kinds.iwl)", "Kind(kinds.iwl, closed=True)", "its evaluator probe changed"),
         ("np.eye(60)", "np.tri(60)", "is not what .* was trained on"),
         ("np.arange(8.0)", "np.arange(1.0, 9)", "its model, hooks, loss or metrics changed"),
         ("1500", "1501", "its model, hooks, loss or metrics changed"),
@@ -72,6 +73,7 @@ def test_an_edit_counts_only_if_it_changes_what_is_computed(tmp_path, old, new, 
     setup, run = prepared(tmp_path, PLUGIN), RunDir.at(tmp_path / "run")
     Recorder(run, setup.task.config, lambda: None).begin(setup.record(), {}, None)
     tidied = f'"""A study."""\n\n{PLUGIN}\nunused = 1  # A comment.'.replace("    ", "\t")
+    tidied = tidied.replace("return jnp.where", "x.mean(); return jnp.where")
     prepared(tmp_path, tidied.replace("late(", "after(").replace(": late", ": after")).require_same(
         run
     )
@@ -103,6 +105,9 @@ def test_a_hook_a_loss_a_metric_and_callbacks_in_one_run(tiny_run, tmp_path):
     run = emergent_icl.load(tmp_path)
     assert run.evaluate() == rows[-1]
     assert rows[-1]["iwl/label"] == pytest.approx(run.sample("iwl", 20).labels[:, -1].mean())
+
+    emergent_icl.HOOKS["answer"] = {"logits": lambda logits: logits}  # As a notebook would.
+    assert run.evaluate("iwl")["iwl/accuracy"] == plain[-1]["iwl/accuracy"]
 
     del settings.SETTINGS["shift"], emergent_icl.HOOKS["answer"]
     run = emergent_icl.load(tmp_path)

@@ -72,3 +72,12 @@ def test_a_stage_added_at_the_end_extends_a_run_to_what_one_with_it_gives(tiny_r
 def test_a_stage_that_cannot_work_is_refused_before_training(tmp_path, stages, message):
     with pytest.raises(UserError, match=message):
         emergent_icl.Experiment(tiny({"stages": stages}), tmp_path / "run")
+
+
+def test_a_thawed_module_takes_a_first_step_of_the_rate(tmp_path):
+    thaw = {"optimizer.frozen": ("mlp",), "steps": 101, "eval_every": 200, "checkpoint_every": 100}
+    train(tiny(thaw | after(100, {"optimizer.frozen": ()}) | {"evaluators": ()}), tmp_path)
+    before, later = (
+        helpers.saved(tmp_path, s)["weights/params/layer0/mlp_in/weight"] for s in (100, 101)
+    )
+    assert np.median(np.abs(later - before)) == pytest.approx(2e-3, rel=0.01)

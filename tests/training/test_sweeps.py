@@ -15,10 +15,20 @@ from tests import helpers
 OWN = """
 from emergent_icl.data import bank, sources
 from emergent_icl.training import sweeps
-import numpy as np
+import os, emergent_icl, numpy as np
 
-sources.SOURCES["eye"] = lambda data: bank.Bank.of(np.eye(60)[:, None])
-sweeps.SWEEPS["rates"] = sweeps.grid({"optimizer.learning_rate": [1e30, 1e-3]})
+sweeps.SWEEPS["rates"] = sweeps.grid({"optimizer.learning_rate": [1e30, 2e-3, 3e-3, 1e-3]})
+
+
+def crash(row, experiment):
+    if experiment.config.optimizer.learning_rate in (2e-3, 3e-3):
+        os._exit(9)
+
+
+def get_config():
+    sources.SOURCES["eye"] = lambda data: bank.Bank.of(np.eye(60)[:, None])
+    emergent_icl.CALLBACKS["crash"] = crash
+    return emergent_icl.get_config("quick")
 """
 
 
@@ -104,14 +114,15 @@ def test_a_grid_lists_runs_resumes_and_refuses_other_settings(tiny_run, tmp_path
     assert (tmp_path / "s/sweeps/p_bursty.json").read_bytes() == manifest
 
 
-def test_parallel_workers_run_a_users_sweep_past_a_run_that_diverges(tmp_path):
+def test_parallel_workers_run_a_users_sweep_past_runs_that_diverge_or_crash(tmp_path):
     (tmp_path / "own.py").write_text(OWN)
     own = helpers.flags({"data.source": "eye", "data.augment": False, "data.exemplars": 0})
-    how = ["--plugin=own.py", "--sweep=rates", "--seeds=1", "--parallel=2", "--workdir=s"]
-    output, _ = helpers.finish(helpers.spawn("sweep", *own, *how, cwd=tmp_path))
-    assert [line.split()[0] for line in output.splitlines()] == ["diverged", "finished"]
+    how = ["--config=own.py", "--sweep=rates", "--seeds=1", "--parallel=2", "--workdir=s"]
+    _, errors = helpers.finish(helpers.spawn("sweep", *own, *how, cwd=tmp_path), 1)
+    outcomes = ("diverged", "ended with status 9", "finished")
+    assert [errors.count(outcome) for outcome in outcomes] == [1, 2, 1]
     manifest = json.loads((tmp_path / "s/sweeps/rates.json").read_text())
-    assert [point["label"] for point in manifest["points"]] == ["1e+30", "0.001"]
+    assert [point["label"] for point in manifest["points"]] == ["1e+30", "0.002", "0.003", "0.001"]
 
 
 def test_a_users_setting_outranks_a_sweeps_base():

@@ -1,0 +1,41 @@
+"""Attention heads by (layer, head), in any core that taps them."""
+
+import re
+from collections.abc import Iterable, Mapping
+
+import jax.numpy as jnp
+import numpy as np
+
+from emergent_icl.errors import require
+from emergent_icl.tasks.hooks import Hooks
+
+Head = tuple[int, int]  # (layer, head), each from 0.
+
+
+def layers(names: Iterable[str]) -> list[int]:
+    """Returns the N of each `layerN/...`, or for other names their places."""
+    found = [re.match(r"layer(\d+)/", name) for name in names]
+    return [int(match[1]) if match and all(found) else place for place, match in enumerate(found)]
+
+
+def ablation(heads: Iterable[Head], outputs: Mapping[str, np.ndarray]) -> Hooks:
+    """Returns hooks that put, in place of each head's output, its mean in `outputs`."""
+    names = dict(zip(layers(outputs), outputs))
+    count = min(output.shape[1] for output in outputs.values())
+    chosen: dict[str, np.ndarray] = {}
+    for head in heads:
+        require(
+            np.shape(head) == (2,)
+            and np.asarray(head).dtype.kind in "iu"
+            and head[0] in names
+            and 0 <= head[1] < count,
+            f"ablate takes (layer, head) pairs up to ({max(names)}, {count - 1}), of layers that "
+            f"have attention, not {head!r}.",
+        )
+        name = names[head[0]]
+        chosen.setdefault(name, np.zeros((outputs[name].shape[1], 1, 1), bool))[head[1]] = True
+    means = {name: outputs[name].mean(0) for name in chosen}
+    return {
+        name: lambda x, where=where, mean=means[name]: jnp.where(where, mean, x)
+        for name, where in chosen.items()
+    }
