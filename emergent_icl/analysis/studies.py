@@ -124,11 +124,11 @@ def of_runs(runs: Sequence[Result], name: str) -> Study:
     """Makes a point of the runs that have the same settings."""
     idle = {key for key, s in settings.SETTINGS.items() if s.may_change == "on resuming"}
     varied = [key for key in results.differing(runs) if key == "steps" or key not in idle]
-    alike = collections.defaultdict(list)
+    alike: dict[tuple, list[Result]] = collections.defaultdict(list)
     for run in runs:
         values = tuple(run.values.get(key) for key in varied)
-        seeds = (other for other in alike[values] if other.values["seed"] == run.values["seed"])
-        if twin := next((other for other in seeds if _agree(other, run)), None):
+        twins = (other for other in alike[values] if other.values["seed"] == run.values["seed"])
+        if twin := next((other for other in twins if _agree(other, run)), None):
             tell(f"{run.folder} repeats {twin.folder}, seed and all, and is not counted again.")
         else:
             alike[values].append(run)

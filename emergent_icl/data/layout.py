@@ -111,7 +111,7 @@ def _without_marks(names: set[str]) -> dict[str, str]:
         parted = {name: split(name) if " " in name else (name, "") for name in bare.values()}
         subjects, marks = ({pair[side] for pair in parted.values()} for side in (0, 1))
         complete = len(parted) == len(subjects) * len(marks)
-        numbered = any(character.isdigit() for character in "".join(marks))
+        numbered = any(character.isdigit() for character in "".join(subjects | marks))
         if complete and not numbered and 2 <= len(marks) <= min(3, len(subjects)):
             return {name: parted[rest][0] for name, rest in bare.items()}
     return bare

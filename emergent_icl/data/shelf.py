@@ -19,7 +19,7 @@ class _Watched(ConfigDict):
         return state["_fields"][key]
 
     def __getattribute__(self, name: str) -> Any:
-        if name in ("_fields", "__dict__"):
+        if name in ("_fields", "__dict__", "__reduce_ex__"):
             state = object.__getattribute__(self, "__dict__")
             state.get("_read", set()).update(state.get("_fields", ()))
         return object.__getattribute__(self, name)

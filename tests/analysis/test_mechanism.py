@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from emergent_icl.analysis import mechanism
+from emergent_icl.analysis.samples import Samples
 
 CLASSES = np.array([[5, 7, 7, 5, 5, 7, 5, 7, 5], [1, 2, 3, 3, 4, 3, 2, 2, 3]])
 EVEN = np.tri(17) / np.arange(1, 18)[:, None]
@@ -40,7 +41,7 @@ BASELINE = np.mean(1 / np.arange(2, 17, 2))
 def test_scores(attention, previous, induction):
     heads = np.tile(EVEN, (2, 2, 3, 1, 1))
     heads[:, 1, 2] = attention
-    table = mechanism.head_scores(heads, range(heads.shape[1]), CLASSES).set_index(
+    table = mechanism.head_scores(heads, range(2), Samples(CLASSES, CLASSES, CLASSES)).set_index(
         ["layer", "head"]
     )
     assert table.loc[1, 2].tolist() == pytest.approx([previous, induction])
