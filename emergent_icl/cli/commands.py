@@ -1,10 +1,11 @@
 """The commands. Each imports what it needs when it runs, so that `--help` does not wait for JAX."""
 
+import functools
 import json
 from typing import Any
 
 from emergent_icl.cli.flags import REQUIRED, Command, Invocation
-from emergent_icl.errors import require
+from emergent_icl.errors import Stopped, require
 
 
 def demo(call: Invocation) -> None:
@@ -51,15 +52,13 @@ def sweep(call: Invocation) -> None:
     from emergent_icl.training import configs, scheduler
 
     given, is_lead = call.flags, True
-    shard, plans = scheduler.shard_of(given.shard), sweep_plans(call)
+    shard, plans = scheduler.shard_of(given.shard), sweep_plans(call, given.workdir)
     if not given.list:
         if not given.spread:
             scheduler.use_one_thread()
         is_lead = _join_cluster(call)
-        plugins = list(given.plugin)
-        if given.config in configs.shipped() or not given.config.lower().endswith(".json"):
-            plugins.append(given.config)
-        scheduler.run(plans, given.workdir, given.parallel, shard, plugins, given.spread)
+        prepare = functools.partial(configs.load, given.plugin, given.config)
+        scheduler.run(plans, given.workdir, given.parallel, shard, prepare, given.spread)
     if is_lead:
         print(scheduler.listing(plans, given.workdir, shard))
 
@@ -73,15 +72,24 @@ def report(call: Invocation) -> None:
 
 def launch(call: Invocation) -> None:
     """Run train or sweep, given after --, on a Cloud TPU slice."""
+    from emergent_icl.cli import launching
     from emergent_icl.launch import command
 
-    command.main(call)
+    request = launching.request_of(call)
+    try:
+        print(command.rehearse(request) if call.flags.dry_run else request.run())
+    except KeyboardInterrupt:
+        raise Stopped(
+            "Detached. A slice that has been requested runs its job, and costs money until that "
+            "ends. The same command attaches again; with --stop it ends the job."
+        ) from None
 
 
-def sweep_plans(call: Invocation) -> list[Any]:
-    from emergent_icl import settings
+def sweep_plans(call: Invocation, workdir: str = "") -> list[Any]:
+    """With `workdir`, a grid keeps the order of axes that it has there."""
+    from emergent_icl import files, settings
     from emergent_icl.settings import parsing
-    from emergent_icl.training import sweeps
+    from emergent_icl.training import manifests, sweeps
 
     axes = {}
     for axis in call.flags.grid:
@@ -93,7 +101,8 @@ def sweep_plans(call: Invocation) -> list[Any]:
     require(not (axes and call.flags.sweep), "Give --sweep or --grid; the two are not crossed.")
     chosen = sweeps.named(call.flags.sweep, call.config.recipe)
     if axes:
-        chosen["-".join(key.rpartition(".")[2] for key in axes)] = sweeps.grid(axes)
+        keys = manifests.order_of_axes(files.as_path(workdir), list(axes)) if workdir else axes
+        chosen[sweeps.grid_name(keys)] = sweeps.grid({key: axes[key] for key in keys})
     require(chosen, "sweep needs --sweep=NAME, such as burstiness or all, or --grid=KEY=A,B.")
     return [
         sweeps.plan(name, sweep, call.config, call.flags.seeds, call.overrides)
@@ -181,6 +190,7 @@ _LAUNCH = {
     "accelerator": ("", "the slice, such as v5litepod-16, v4-32, v5p-8 or v6e-4"),
     "spot": (False, "use preemptible VMs, and request them again when they are taken"),
     "service_account": ("", "the workers' service account; by default the project's own"),
+    "stall_minutes": (60, "end the job and release its slice after this long without progress"),
     "dry_run": (False, "print every command and run none"),
     "status": (False, "show the job's state"),
     "logs": (False, "show the end of the job's log"),

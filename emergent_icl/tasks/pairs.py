@@ -104,14 +104,16 @@ class Pairs:
             )
         constants = {"copied_queries": Score(copied)} if copied.any() else {}
         chance = answers.chance(task, name, batch)
-        return Exam(name, batch, self.answers(name, batch), chance, constants)
+        rule = "closed" if kinds.evaluator(name)[0].closed else "open"
+        return Exam(name, batch, self.answers(name, batch), chance, constants, rule=rule)
 
     def answers(self, name: str, batch: Batch) -> np.ndarray:
         return answers.right(self.dataset.task, name, batch)
 
     def require_taught(self, name: str, stages: Sequence[Any]) -> None:
         kind, pool = kinds.evaluator(name)
-        if not kind.needs_memory or self.config.init_from:
+        taken = {*self.config.init_modules} or {"labels"}
+        if not kind.needs_memory or (self.config.init_from and taken & {"labels", "head"}):
             return
         asked = self.dataset.task.classes.pools[pool].members
         taught = np.concatenate([sampling.taught(stage.dataset.task) for stage in stages])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from emergent_icl.analysis import mechanism
+from emergent_icl.analysis.samples import Samples
 
 CLASSES = np.array([[5, 7, 7, 5, 5, 7, 5, 7, 5], [1, 2, 3, 3, 4, 3, 2, 2, 3]])
 EVEN = np.tri(17) / np.arange(1, 18)[:, None]
@@ -40,6 +41,8 @@ BASELINE = np.mean(1 / np.arange(2, 17, 2))
 def test_scores(attention, previous, induction):
     heads = np.tile(EVEN, (2, 2, 3, 1, 1))
     heads[:, 1, 2] = attention
-    table = mechanism.head_scores(heads, CLASSES).set_index(["layer", "head"])
+    table = mechanism.head_scores(heads, range(2), Samples(CLASSES, CLASSES, CLASSES)).set_index(
+        ["layer", "head"]
+    )
     assert table.loc[1, 2].tolist() == pytest.approx([previous, induction])
     np.testing.assert_allclose(table.drop((1, 2)), 0, atol=1e-12)
