@@ -12,7 +12,7 @@ def parts(batch):
 
 
 def test_each_key_recurs_once_and_only_its_value_is_scored():
-    batch = common.task("recall").sample(common.rng(), 500)
+    batch = common.task("recall", vocabulary=256).sample(common.rng(), 500)
     for keys, values, queries, answers in zip(*parts(batch)):
         assert dict(zip(keys, values)) == dict(zip(queries, answers))
         assert len(set(keys)) == len(set(values)) == 4
@@ -45,7 +45,7 @@ def test_the_fixed_share_of_keys_keep_their_values_and_a_recurring_key_agrees():
 
 
 def test_each_evaluator_leaves_one_way_to_answer():
-    task = common.task("recall", fixed_share=1.0, zipf_exponent=1.0)
+    task = common.task("recall", fixed_share=1.0, zipf_exponent=1.0, vocabulary=256)
     exam = task.exam(common.rng(), "icl", 500)
     keys, _, queries, answers = parts(exam.batch)
     assert (np.sort(keys) == np.sort(queries)).all() and exam.chance == 0.25
