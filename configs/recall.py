@@ -51,7 +51,7 @@ SWEEPS["trade_off"] = grid(
     {"data.p_bursty": (0.0, 0.9, 1.0), "data.zipf_exponent": (0.0, 1.0)},
     base={
         "steps": 1_200,
-        "evaluators": ("icl", "iwl", "iwl_top10", "ciwl"),
+        "evaluators": ("icl", "flip", "iwl", "iwl_top10", "ciwl"),
         "eval_every": 120,
         "eval_sequences": 250,
         "checkpoint_every": 1_200,
@@ -61,7 +61,7 @@ SWEEPS["trade_off"] = grid(
         "model.width": 32,
     },
     title="Burstiness and skew in associative recall",
-    show=("icl", "iwl", "iwl_top10", "ciwl"),
+    show=("icl", "flip", "iwl", "iwl_top10"),
     claim="As in the paper, burstiness raises in-context and lowers in-weights learning, and at "
     "exponent 1 one model does both.",
     checks=[

@@ -15,7 +15,7 @@ from matplotlib.axes import Axes
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
 LINES = ("-", "--", ":", "-.")
 TITLES = {
-    "icl": "In context: holdout classes",
+    "icl": "In context",
     "icl_trained": "In context: training classes",
     "icl_any_labels": "In context: any labels",
     "flip": "Context over weights (flip)",

@@ -5,6 +5,7 @@ A key's number is its rank. Shapes: N sequences, S tokens in each, P pairs.
 """
 
 import functools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -33,46 +34,46 @@ declare(
 
 def training(rng: np.random.Generator, task: "Recall", count: int) -> Sequences:
     """A bursty sequence asks for its own keys. Any other draws its queries independently."""
-    shown, others = (_keys(rng, task, count, task.data.zipf_exponent) for _ in range(2))
+    shown, others = (_zipfian(rng, task, count) for _ in range(2))
     bursty = rng.random((count, 1)) < task.data.p_bursty
     keys = np.hstack([shown, np.where(bursty, rng.permuted(shown, axis=1), others)])
     values = np.where(task.is_fixed[keys], task.own_value[keys], _values(rng, task, keys))
     return _lay_out(rng, task, keys, values)
 
 
-def icl(rng: np.random.Generator, task: "Recall", count: int) -> Sequences:
-    """Every key, fixed or not, takes a new value, so that only the context can answer."""
-    shown = _keys(rng, task, count, 0)
+def icl(rng: np.random.Generator, task: "Recall", count: int, fixed: bool = False) -> Sequences:
+    """Asks for keys of the context, with new values. Those of `fixed` keys defy the weights."""
+    shown = _uniform(rng, task, count, task.data.pairs, fixed)
     keys = np.hstack([shown, rng.permuted(shown, axis=1)])
     return _lay_out(rng, task, keys, _values(rng, task, keys))
 
 
 def iwl(rng: np.random.Generator, task: "Recall", count: int, top: int | None = None) -> Sequences:
     """Asks for fixed keys that the context does not show, so that only the weights can answer."""
-    keys = _fixed_keys(rng, task, count, top)
+    keys = _uniform(rng, task, count, 2 * task.data.pairs, fixed=True, top=top)
     return _lay_out(rng, task, keys, task.own_value[keys])
 
 
 def ciwl(rng: np.random.Generator, task: "Recall", count: int) -> Sequences:
     """As `iwl`, with the right values in the context under other keys (Singh et al. 2025)."""
-    keys = _fixed_keys(rng, task, count)
+    keys = _uniform(rng, task, count, 2 * task.data.pairs, fixed=True)
     values = task.own_value[keys[:, task.data.pairs :]]
     return _lay_out(rng, task, keys, np.hstack([rng.permuted(values, axis=1), values]))
 
 
-def _fixed_keys(
-    rng: np.random.Generator, task: "Recall", count: int, top: int | None = None
+def _uniform(
+    rng: np.random.Generator, task: "Recall", count: int, each: int, fixed: bool, top: Any = None
 ) -> np.ndarray:
-    """Draws [N, 2P] fixed keys that differ, from the `top` commonest of them."""
-    fixed, needed = np.flatnonzero(task.is_fixed)[:top], 2 * task.data.pairs
-    if len(fixed) < needed:
-        raise LeftOutError(f"it needs {needed} fixed keys, and has {len(fixed)} to choose from")
-    return Pool("fixed", fixed).distinct(rng, count, needed)
+    """Draws [N, each] different keys, from the `top` commonest that are fixed or that are not."""
+    keys, kind = np.flatnonzero(task.is_fixed[1:] == fixed)[:top] + 1, "fixed" if fixed else "free"
+    if len(keys) < each:
+        raise LeftOutError(f"it needs {each} {kind} keys, and has {len(keys)} to choose from")
+    return Pool(kind, keys).distinct(rng, count, each)
 
 
-def _keys(rng: np.random.Generator, task: "Recall", count: int, exponent: float) -> np.ndarray:
-    """Draws [N, P] keys that differ, in an order that says nothing of their ranks."""
-    keys = np.arange(1, task.size // 2)
+def _zipfian(rng: np.random.Generator, task: "Recall", count: int) -> np.ndarray:
+    """Draws [N, P] different keys, in an order that says nothing of their ranks."""
+    keys, exponent = np.arange(1, task.size // 2), task.data.zipf_exponent
     pool = Pool("zipf", keys, zipf(len(keys), exponent).cumsum() if exponent else None)
     return rng.permuted(pool.distinct(rng, count, task.data.pairs), axis=1)
 
@@ -118,7 +119,7 @@ class Recall(streams.Stream):
 
     def chance(self, name: str) -> float | None:
         """Of guessing among the context's values, or else among those of the keys asked."""
-        asked = dict.fromkeys(("icl", "ciwl"), self.data.pairs)
+        asked = dict.fromkeys(("icl", "flip", "ciwl"), self.data.pairs)
         asked |= {"iwl": self.is_fixed.sum(), "iwl_top10": min(10, self.is_fixed.sum())}
         return float(1 / asked[name]) if name in asked else None
 
@@ -147,7 +148,13 @@ def check(config: ConfigDict) -> None:
 
 RECALL = streams.task_type(
     training,
-    {"icl": icl, "iwl": iwl, "ciwl": ciwl, "iwl_top10": functools.partial(iwl, top=10)},
+    {
+        "icl": icl,
+        "flip": functools.partial(icl, fixed=True),
+        "iwl": iwl,
+        "ciwl": ciwl,
+        "iwl_top10": functools.partial(iwl, top=10),
+    },
     reads=(
         *("data.pairs", "data.fixed_share", "data.p_bursty", "data.zipf_exponent"),
         *("data.split_seed", "context_loss"),

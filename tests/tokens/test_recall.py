@@ -46,7 +46,7 @@ def test_the_fixed_share_of_keys_keep_their_values_and_a_recurring_key_agrees():
 
 def test_each_evaluator_leaves_one_way_to_answer():
     task = common.task("recall", fixed_share=1.0, zipf_exponent=1.0, vocabulary=256)
-    exam = task.exam(common.rng(), "icl", 500)
+    exam = task.exam(common.rng(), "flip", 500)
     keys, _, queries, answers = parts(exam.batch)
     assert (np.sort(keys) == np.sort(queries)).all() and exam.chance == 0.25
     assert (answers == task.own_value[queries]).mean() < 0.02
@@ -61,6 +61,9 @@ def test_each_evaluator_leaves_one_way_to_answer():
     assert (np.sort(values) == np.sort(answers)).all() and (
         answers == task.own_value[queries]
     ).all()
+    half = common.task("recall", fixed_share=0.5)
+    keys, _, queries, _ = parts(half.exam(common.rng(), "icl", 100).batch)
+    assert (np.sort(keys) == np.sort(queries)).all() and not half.is_fixed[keys].any()
     with pytest.raises(LeftOutError, match="8 fixed keys, and has 0"):
         common.task("recall").exam(common.rng(), "iwl", 5)
 
