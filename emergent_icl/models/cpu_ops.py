@@ -146,10 +146,12 @@ def normalize(norm: BatchNorm, x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.custom_vjp, nondiff_argnums=(1,))
 def _moments(x: jax.Array, average: Average) -> tuple[jax.Array, jax.Array]:
+    """The variance within devices plus that between them, which needs only one exchange."""
     count = x.size // len(x)
-    mean = average(_sums(x)) / count
-    squares = sum(jnp.square(part - mean[:, None]) for part in _parts(x))
-    return mean, average(_sums(squares)) / count
+    own = _sums(x) / count
+    squares = sum(jnp.square(part - own[:, None]) for part in _parts(x))
+    mean, within, mean_square = average(jnp.stack([own, _sums(squares) / count, own * own]))
+    return mean, within + jnp.maximum(mean_square - mean * mean, 0)
 
 
 def _moments_forward(x: jax.Array, average: Average) -> tuple[Any, Any]:

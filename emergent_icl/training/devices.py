@@ -12,6 +12,7 @@ import jax
 import numpy as np
 import psutil
 from jax.experimental import multihost_utils
+from jax.flatten_util import ravel_pytree
 from ml_collections import ConfigDict
 
 from emergent_icl.errors import UserError
@@ -82,7 +83,10 @@ class Devices:
 
     def average(self, tree: T) -> T:
         """Averages over the devices, inside a function from `parallel`."""
-        return jax.lax.pmean(tree, _AXIS) if self.count > 1 else tree
+        if self.count == 1:
+            return tree
+        values, unflatten = ravel_pytree(tree)  # Each array on its own would be a meeting of all.
+        return unflatten(jax.lax.pmean(values, _AXIS))
 
     def parallel(self, function: Callable[[Any, Any, Any], Any], update: bool = False) -> Any:
         """Compiles `function(state, constants, share)` to run on every device.
