@@ -24,6 +24,8 @@ _ONLY = flags.DEFINE_list("only", list(_MEASURES), "the measures to take")
 _ROUNDS = flags.DEFINE_integer("rounds", 5, "turns for each side", lower_bound=1)
 _AGAINST = flags.DEFINE_string("against", "", "the Python of another install, to time beside this")
 _CASES = flags.DEFINE_list("cases", list(paths.CASES), "those of --only=sizes")
+_RECIPE = flags.DEFINE_enum("recipe", "small", ["small", "quick"], "that of --only=sweep")
+_KEEP = flags.DEFINE_string("workdir", "", "a new absolute path, to keep the runs of --only=sweep")
 _DATA = flags.DEFINE_string("data_path", "", "Omniglot's zips; by default it comes from TFDS")
 
 
@@ -131,8 +133,8 @@ def length() -> None:
 
 
 def sweep() -> None:
-    whole, stepping, cores = paths.sweep(_DATA.value)
-    print(f"The burstiness sweep of quick: {whole:.0f} s, its steps {stepping:.0f} s.")
+    whole, stepping, cores = paths.sweep(_RECIPE.value, _DATA.value, _KEEP.value)
+    print(f"The burstiness sweep of {_RECIPE.value}: {whole:.0f} s, its steps {stepping:.0f} s.")
     print(f"  {whole * cores / stepping:.2f} times the steps' time divided between {cores} cores")
 
 

@@ -148,13 +148,15 @@ def late_evaluation(python: str, count: int) -> tuple[float, int]:
         return float(pathlib.Path(cache, "seconds").read_text()), size
 
 
-def sweep(data_path: str) -> tuple[float, float, int]:
+def sweep(recipe: str, data_path: str, workdir: str) -> tuple[float, float, int]:
     """Returns the command's seconds with warm caches, those of all its steps, and the cores."""
-    command = [*commands.PRODUCT, "sweep", "--config=quick", "--sweep=burstiness"]
+    command = [*commands.PRODUCT, "sweep", f"--config={recipe}", "--sweep=burstiness"]
     command += [f"--config.data.path={data_path}"]
     with tempfile.TemporaryDirectory() as cache:
         commands.run([*command, "--config.steps=1", "--seeds=1", "--workdir=first"], cache)
         pathlib.Path(cache, "note.py").write_text(_NOTE_STEPS)
-        whole, _ = commands.run([*command, "--plugin=note.py", "--workdir=timed"], cache)
+        whole, _ = commands.run(
+            [*command, "--plugin=note.py", f"--workdir={workdir or 'timed'}"], cache
+        )
         stepping = sum(map(float, pathlib.Path(cache, "steps").read_text().split()))
     return whole, stepping, devices.cores()

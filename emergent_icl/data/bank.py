@@ -20,6 +20,7 @@ class Bank:
       names: The characters' names, where the source has any.
       spread: The standard deviation of noise that belongs to the source, fresh at every showing.
       generated: The characters are random draws, so the split need not shuffle them.
+      notes: What has been measured of the items, for the next run that has this bank.
     """
 
     items: np.ndarray
@@ -27,6 +28,7 @@ class Bank:
     names: Sequence[str] = ()
     spread: float = 0.0
     generated: bool = False
+    notes: dict[str, object] = dataclasses.field(default_factory=dict, repr=False, compare=False)
 
     @classmethod
     def of(cls, items: np.ndarray, spread: float = 0.0, generated: bool = False) -> "Bank":

@@ -73,12 +73,14 @@ class Pairs:
         return self.dataset.fingerprint
 
     def facts(self) -> Facts:
-        path = self.config.data.path
+        path, bank = self.config.data.path, self.dataset.bank
+        if "look" not in bank.notes:
+            bank.notes["look"] = drawings.look(bank.items)
         return {
             "fingerprint": self.fingerprint,
             **self._sizes,
             "training_labels": self.dataset.task.classes.training_labels,
-            "look": drawings.look(self.dataset.bank.items),
+            "look": bank.notes["look"],
             "path": str(files.as_path(path)) if path else "",
         }
 
