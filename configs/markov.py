@@ -40,7 +40,7 @@ def get_config() -> ConfigDict:
     config.optimizer.betas = (0.9, 0.95)
     config.optimizer.clip_norm = 1.0
     config.optimizer.weight_decay = 0.1
-    config.optimizer.decay_modules = ("attention", "head")
+    config.optimizer.decay_modules = ("attention", "mlp", "recurrent", "head")
     return config
 
 

@@ -14,11 +14,13 @@ from emergent_icl.launch.job import Job
 from emergent_icl.launch.mailbox import Mailbox
 from emergent_icl.launch.slices import Slice
 
+_IDLE_SLICES = 4
 _ENDINGS = {
     "failed": "The job failed.",
     "hung": "The job made no progress. If it was only slow, raise --stall_minutes.",
     "silent": "The workers fell silent, or never ran their startup script.",
     "stopped": "The job was stopped. The same command resumes it.",
+    "futile": f"{_IDLE_SLICES} slices in a row were interrupted before the job made progress.",
     "refused": "No slice was granted.",
     "deleted": "The slice was deleted by someone else, or by workers that cannot use the bucket.",
 }
@@ -44,7 +46,7 @@ class Start:
         return f"Finished. The results are in {self.job.workdir}."
 
     def _supervise(self) -> None:
-        outcome, granted = "interrupted", False
+        outcome, granted, idle = "interrupted", False, 0
         with tempfile.TemporaryDirectory() as scratch:
             # Once a slice has been granted, a refusal is a lack of capacity, which passes.
             while outcome == "interrupted" or (outcome == "refused" and granted):
@@ -56,6 +58,11 @@ class Start:
                 )
                 outcome = supervisor.watch(self.place, resource)
                 supervisor.release(self.place, resource)
+                if outcome in ("interrupted", "refused"):
+                    report = Mailbox.at(resource.mailbox).report()
+                    idle = 0 if report.progress else idle + (report.state != "requested")
+                    if report.stop_ordered or idle == _IDLE_SLICES:
+                        outcome = "stopped" if report.stop_ordered else "futile"
                 if outcome == "interrupted":
                     tell("The job was interrupted. It will resume from its last checkpoint.")
                     granted = True

@@ -73,6 +73,9 @@ class Mailbox:
             may_delete="no" not in rights,
         )
 
+    def released_by_workers(self) -> bool:
+        return bool(self._read(".releasing"))
+
     def logs(self) -> str:
         """Returns the end of each worker's log."""
         ends = [[f"== {host}", *log.splitlines()[-40:]] for host, log in self._read(".log").items()]

@@ -24,13 +24,13 @@ progress() { grep -acE "$progress_pattern" log; }
 send() { cmp -s "$1" "$1.sent" || { cloud storage cp "$1" "$mailbox/$1" && cp "$1" "$1.sent"; }; }
 
 exchange() { # Notes in `moved` when this worker or any other last got further.
-  local before=$line total
+  local before=$line total fresh
   line="$state $(progress) $may_delete $(grep -aE "$progress_pattern" log | tail -n 1)"
   tail -c 200000 log >"$HOSTNAME.log"
   echo "$line" >"$HOSTNAME.state"
   send "$HOSTNAME.log"
   send "$HOSTNAME.state"
-  board=$(cloud storage cat "$mailbox/*.state")
+  if fresh=$(cloud storage cat "$mailbox/*.state"); then board=$fresh; fi # Else the last stands.
   total=$(awk '{ total += $2 } END { print total + 0 }' <<<"$board")
   if [ "$line" != "$before" ] || ((total > best)); then moved=$SECONDS; fi
   if ((total > best)); then best=$total; fi
@@ -94,6 +94,7 @@ finish() {
     sleep "$tick_seconds"
     exchange
   done
+  echo >"$HOSTNAME.releasing" && send "$HOSTNAME.releasing" # Tells this from a deletion by hand.
   until delete "${release[@]}"; do
     exchange
     sleep "$tick_seconds"

@@ -67,6 +67,8 @@ def _why_gone(resource: Resource, now: Resource | None, report: Report) -> str:
             return "refused"
         if not now.by_user and now.state != "DELETING":  # Whatever failed, the machine caused it.
             return "interrupted"
+    if report.state == "interrupted" and not Mailbox.at(resource.mailbox).released_by_workers():
+        return "deleted"  # Deleting a slice by hand also interrupts its workers.
     return "deleted" if report.state in ("requested", "installing", "running") else report.state
 
 

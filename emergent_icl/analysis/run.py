@@ -216,8 +216,9 @@ class Run:
         ways = self.config.data.ways if "item_shape" in self._facts else None
         return mechanism.plot_scores(history, self.metrics, ways)
 
-    def plot_ranks(self, what: str | Samples = "iwl", **options: Any) -> plots.Figure:
+    def plot_ranks(self, what: str | Samples = "", **options: Any) -> plots.Figure:
         """Plots accuracy against the rank of the query's class. Arguments as in `score`."""
+        what = what or self._usual("iwl")
         return ranks.plot(
             self.score(what, **options), what if isinstance(what, str) else what.title
         )

@@ -29,7 +29,7 @@ def request_of(call: Invocation) -> command.Request:
     if given.status or given.logs:
         return command.Show(place, given.logs, job_of(call.rest) if call.rest else None)
     minutes = given.stall_minutes
-    require(1 <= minutes <= 10_000, f"--stall_minutes={minutes} must be between 1 and 10,000.")
+    require(10 <= minutes <= 10_000, f"--stall_minutes={minutes} must be between 10 and 10,000.")
     job = job_of(call.rest)
     tpu = slices.named(given.accelerator, given.spot, given.service_account)
     job.check(tpu)

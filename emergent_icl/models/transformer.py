@@ -184,6 +184,10 @@ def transformer(config: ConfigDict, mode: Mode, x: jax.Array, rows: int) -> jax.
         config.positions != "rotary" or width // config.heads % 2 == 0,
         f"model.positions=rotary needs an even width per head; change model.width={width}.",
     )
+    require(
+        config.timescale == 30 or config.positions in ("sinusoidal", "rotary"),
+        f"model.positions={config.positions} does not read model.timescale. Leave it unset.",
+    )
     if config.positions == "sinusoidal":
         require(width % 2 == 0, f"Sinusoidal positions need an even width, not {width}.")
         x += sinusoids(length, width, config.timescale).astype(x.dtype)

@@ -134,8 +134,9 @@ class Markov(streams.Stream):
 
 def check(config: ConfigDict) -> None:
     data = config.data
+    later = any(key == "data.chains" for _, key, _ in config.stages)
     require(
-        data.chains or not (data.zipf_exponent or (data.split_seed and not config.stages)),
+        data.chains or not (data.zipf_exponent or (data.split_seed and not later)),
         f"data.zipf_exponent={data.zipf_exponent} and data.split_seed={data.split_seed} describe a "
         "pool of chains, and data.chains=0 has none. Set data.chains, or leave them unset.",
     )

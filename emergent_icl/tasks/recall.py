@@ -137,6 +137,11 @@ def check(config: ConfigDict) -> None:
             f"data.pairs={data.pairs} needs data.{key} of {4 * data.pairs} or more, not "
             f"{data[key]}.",
         )
+    later = any(key == "data.fixed_share" for _, key, _ in config.stages)
+    require(
+        data.fixed_share or later or not data.split_seed,
+        "data.split_seed chooses the fixed keys, and data.fixed_share=0 has none. Leave it unset.",
+    )
     left = zipf(data.vocabulary // 2 - 1, data.zipf_exponent)[data.pairs - 1 :].sum()
     require(
         left > 1e-3,

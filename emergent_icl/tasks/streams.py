@@ -186,6 +186,18 @@ class Stream:
                 f"{whose} gave tokens from {array.min()} to {array.max()}. They must be from 0 to "
                 f"{self.size - 1}, or data.vocabulary must be larger.",
             )
+        mask = np.asarray(drawn.scored)
+        require(
+            mask.dtype == bool and mask.shape in ((), shape, shape[1:], (1, shape[1]), (count, 1)),
+            f"{whose} gave `scored` as {mask.dtype} {list(mask.shape)}. It must be booleans that "
+            f"broadcast to {list(shape)}.",
+        )
+        if drawn.truth is not None:
+            truth = np.asarray(drawn.truth)
+            require(
+                truth.shape == (count, self.size) and np.allclose(truth.sum(1), 1, atol=1e-4),
+                f"{whose} must give `truth` as probabilities of shape {[count, self.size]}.",
+            )
         return Batch.of(rng, drawn)
 
 

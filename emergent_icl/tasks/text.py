@@ -16,7 +16,7 @@ from emergent_icl import files, settings
 from emergent_icl.data import corpus
 from emergent_icl.data.corpus import Corpus
 from emergent_icl.data.sequences import per_class
-from emergent_icl.errors import UserError, require
+from emergent_icl.errors import UserError, require, tell
 from emergent_icl.tasks import streams
 from emergent_icl.tasks.streams import Batch, Sequences, over
 from emergent_icl.tasks.task import Exam, Facts, Score
@@ -59,6 +59,8 @@ class Text(streams.Stream):
         self.corpus = text = self.shelf.get(Corpus.load, data)
         _require_enough(text, data)
         size = min(data.vocabulary, int(text.training.max()) + 2)
+        if data.common_classes >= size - 1:
+            tell(f"data.common_classes={data.common_classes} leaves no rare token among {size:,}.")
         self._ordered = text.training
         if data.shuffle:
             rng = np.random.default_rng(data.split_seed)
@@ -71,7 +73,7 @@ class Text(streams.Stream):
 
     @property
     def fingerprint(self) -> str:
-        return hashlib.sha256(self.corpus.digest + str(self.size).encode()).hexdigest()
+        return _fingerprint(self.corpus, self.size)
 
     @functools.cached_property
     def figures(self) -> dict[str, Any]:
@@ -112,6 +114,9 @@ class Text(streams.Stream):
         )
         changes = {"data.path": facts["path"], "data.unit": self.data.unit}
         try:
+            found = Corpus.load(settings.changed(config, {"data.path": facts["path"]}).data)
+            same = _fingerprint(found, facts["num_labels"]) == facts["fingerprint"]
+            require(same, f"{facts['path']} is no longer what it was trained on.")
             theirs = Corpus.load(settings.changed(config, changes).data)
         except UserError as error:
             raise UserError(
@@ -140,6 +145,10 @@ class Text(streams.Stream):
         rare = batch.targets > self.data.common_classes
         kinds = {"loss": batch.scored, "rare.shown": rare & shown, "rare.new": rare & ~shown}
         return {name: over(losses, where) for name, where in kinds.items() if where.any()}
+
+
+def _fingerprint(text: Corpus, size: int) -> str:
+    return hashlib.sha256(text.digest + str(size).encode()).hexdigest()
 
 
 def _in_context(losses: np.ndarray, batch: Batch) -> dict[str, Score]:

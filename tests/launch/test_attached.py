@@ -147,3 +147,39 @@ def test_a_rehearsal_lists_what_a_launch_runs(cloud, monkeypatch):
 
     listed = [shlex.split(line, comments=True) for line in command.rehearse(request()).split("\n")]
     assert set(map(shape, ran)) == set(map(shape, filter(None, listed)))
+
+
+def test_slices_are_not_requested_for_ever_while_nothing_progresses(cloud, monkeypatch):
+    monkeypatch.setattr(command, "_IDLE_SLICES", 2)
+    (cloud.root / "hang").touch()
+    end_job(cloud, 143, 143)
+    with pytest.raises(OSError, match="interrupted before the job made progress"):
+        request().run()
+    assert len(cloud.created) == 2
+
+
+def test_a_slice_deleted_by_hand_is_not_requested_again(cloud):
+    close_the_laptop(cloud)
+    wait_until(started(cloud))
+    mailbox = driving.mailbox()
+    cloud.resource["state"] = {"state": "SUSPENDING", "stateInitiator": "USER"}
+    for script in cloud.scripts.values():
+        script.terminate()
+    wait_until(lambda: mailbox.report().ended)
+    cloud.take(["SUSPENDING", "SUSPENDING", "SUSPENDING", "DELETING", None], "USER")
+    with pytest.raises(OSError, match="deleted by someone else"):
+        request().run()
+    assert len(cloud.created) == 1
+
+
+def test_a_stop_between_two_slices_is_obeyed(cloud, monkeypatch):
+    release = supervisor.release
+
+    def stop_first(place, resource):
+        monkeypatch.setattr(supervisor, "release", release)
+        command.Stop(PLACE).run()
+
+    monkeypatch.setattr(supervisor, "release", stop_first)
+    with pytest.raises(OSError, match="The job was stopped"):
+        attached(started(cloud), cloud.preempt)
+    assert len(cloud.created) == 1

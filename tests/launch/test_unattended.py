@@ -136,3 +136,20 @@ def test_a_missing_right_shows_from_the_start_and_can_be_granted_late(cloud):
     wait_until(lambda: "finished" in status())
     cloud.workers_may_delete = True
     assert "finished" in released(cloud)
+
+
+def test_a_failed_read_of_the_bucket_does_not_release_a_slice_that_is_working(cloud, storage):
+    close_the_laptop(cloud)
+    mailbox, refused = driving.mailbox(), []
+    wait_until(lambda: started(cloud)() and mailbox.report().progress > 0)
+    (cloud.root / "exit.w-1").write_text("0")
+    wait_until(lambda: "Exit status 0, while running" in mailbox.logs())
+
+    def refuse(request):
+        if len(refused) < 12 and str(request.headers.get("Url", "")).endswith("*.state"):
+            refused.append(1)
+            raise Refusal(503)
+
+    storage.before = refuse
+    wait_until(lambda: len(refused) >= 12)
+    assert not cloud.deletions

@@ -26,7 +26,9 @@ def test_an_old_run_opens_scores_and_resumes_as_it_did(fixture, tmp_path):
     assert run.steps == [2, 4] and run.evaluate() == expected[-1]
     fresh = helpers.setup(run.config).task
     initial = jax.jit(fresh.network.init)(jax.random.key(run.config.seed), fresh.statistics())
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-6), run.at(0).params, initial.params)
+    jax.tree.map(
+        functools.partial(np.testing.assert_allclose, atol=1e-6), run.at(0).params, initial.params
+    )
     assert run.plot_curves().axes
     shutil.rmtree(copy / "checkpoints/4")
     helpers.train(emergent_icl.get_config(copy / "config.json", {"steps": 6}), copy)
