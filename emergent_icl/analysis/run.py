@@ -32,11 +32,6 @@ def load(workdir: files.PathLike, step: int | None = None) -> "Run":
     return Run(saved.open(workdir), step)
 
 
-def pretrained(name: str = "paper") -> "Run":
-    """Opens weights that ship with the package."""
-    return load(saved.PRETRAINED + name)
-
-
 class Run:
     """A run at one step. Only the methods that draw sequences need its data.
 
