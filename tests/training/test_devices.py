@@ -1,6 +1,5 @@
 """One device, eight, and two processes of two, which meet on the loopback address."""
 
-import shutil
 import signal
 import sys
 import time
@@ -37,9 +36,7 @@ def start(workdir, changes, processes, devices):
 def test_layouts_agree_and_resume_each_others_checkpoints(tmp_path):
     single, moved = tmp_path / "single", tmp_path / "moved"
     helpers.train(helpers.tiny(RESNET | {"steps": 8}), single)
-    shutil.copytree(single, moved)
-    for step in (4, 6, 8):
-        shutil.rmtree(moved / "checkpoints" / str(step))
+    helpers.train(helpers.tiny(RESNET | {"steps": 2}), moved)
     for steps, processes, devices in ((4, 2, 2), (6, 1, 8)):
         started = start(moved, RESNET | {"steps": steps}, processes, devices)
         outputs = [helpers.finish(process)[0] for process in started]
