@@ -32,11 +32,6 @@ def load(workdir: files.PathLike, step: int | None = None) -> "Run":
     return Run(saved.open(workdir), step)
 
 
-def pretrained(name: str = "paper") -> "Run":
-    """Opens weights that ship with the package."""
-    return load(saved.PRETRAINED + name)
-
-
 class Run:
     """A run at one step. Only the methods that draw sequences need its data.
 
@@ -216,8 +211,9 @@ class Run:
         ways = self.config.data.ways if "item_shape" in self._facts else None
         return mechanism.plot_scores(history, self.metrics, ways)
 
-    def plot_ranks(self, what: str | Samples = "iwl", **options: Any) -> plots.Figure:
+    def plot_ranks(self, what: str | Samples = "", **options: Any) -> plots.Figure:
         """Plots accuracy against the rank of the query's class. Arguments as in `score`."""
+        what = what or self._usual("iwl")
         return ranks.plot(
             self.score(what, **options), what if isinstance(what, str) else what.title
         )
