@@ -76,7 +76,10 @@ def joined(root: files.Path, plan: Plan) -> tuple[Plan, Plan]:
     """
     if not _path(root, plan).exists():
         return plan, plan
-    before = read(_path(root, plan))
+    before, points = read(_path(root, plan)), {member.home: member.point for member in plan.members}
+    # A point that has been renamed keeps its runs.
+    renamed = [dataclasses.replace(m, point=points.get(m.home, m.point)) for m in before.members]
+    before = dataclasses.replace(before, members=renamed)
     old = {member.point.label: member for member in before.members}
     new = {member.point.label: member for member in plan.members}
     axes = [key for key in (*varied(before), *varied(plan)) if key in settings.SETTINGS]

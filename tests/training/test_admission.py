@@ -9,7 +9,7 @@ import pytest
 from emergent_icl import claims, files
 from emergent_icl.analysis import studies
 from emergent_icl.data import sources
-from emergent_icl.training import manifests, workshop
+from emergent_icl.training import manifests, sweeps, workshop
 from tests import helpers
 
 CHEAP = {"steps": 2, "evaluators": ("iwl",)}
@@ -164,3 +164,9 @@ def test_the_report_shows_runs_that_no_sweep_lists_and_counts_a_copy_once(root, 
     found = [(study.name, len(study.runs)) for study in studies.collect(root)]
     assert found == [("p_bursty", 1), ("runs.unlisted", 1)]
     assert "mine (copy) repeats mine" in capsys.readouterr().err
+
+
+def test_a_renamed_point_keeps_its_runs(root):
+    sweeps.SWEEPS["p_bursty"] = sweeps.Sweep([sweeps.Point("usual", {"data.p_bursty": 0.9})])
+    sweep(root, "--sweep=p_bursty")
+    assert listed(root) == [("usual", 0)]
