@@ -2,7 +2,7 @@
 
     emergent-icl train --config=small --workdir=runs/small
 
-docs/results.md gives its cost and its results.
+A little over a minute on one core. docs/results.md has its results.
 """
 
 from ml_collections import ConfigDict

@@ -92,8 +92,19 @@ def _seeds(
         ax.axhline(np.nanmean(levels), **marks.CHANCE)
     else:
         ax.plot(places, levels, **marks.CHANCE)
-    marks.references(ax, key, pools, ["0.3"] * len(pools))
+    _references(ax, key, pools, places)
     marks.footnote(ax, [(pool.label, _notes(study, key, pool)) for pool in pools])
+
+
+def _references(ax: Axes, key: str, pools: Sequence[Pool], places: np.ndarray) -> None:
+    """Draws each `KEY@NAME` along the axis, since a reference may differ from point to point."""
+    keys = (name for pool in pools for run in pool.runs for name in run.keys)
+    names = [name for name in dict.fromkeys(keys) if name.startswith(f"{key}@")]
+    for index, name in enumerate(names, 1):
+        levels = [pool.mean(name) for pool in pools]
+        ax.plot(places, levels, "-.", color=plots.style(index)["color"], marker="_", lw=0.9)
+    if labels := [words.drawn(name.partition("@")[2]) for name in names]:
+        ax.legend(ax.lines[-len(names) :], labels, frameon=False, fontsize=8)
 
 
 def _notes(study: Study, key: str, pool: Pool) -> list[str]:
