@@ -140,7 +140,8 @@ def test_a_short_run_that_never_learns_is_not_a_quick_one(tmp_path):
     [
         ({"data": {"fingerprint": "other", "path": "/b"}}, 3),
         ({"computation": {"under": "a", "digests": {"training sequences": "2"}}}, 3),
-        ({"computation": {"under": "b", "digests": {"training sequences": "2"}}}, 2),
+        ({"computation": {"under": "b", "digests": {"training sequences": "2"}}}, 3),
+        ({"computation": {"streams": "b", "digests": {"training sequences": "2"}}}, 2),
         ({"data": {"fingerprint": "f", "path": "/moved"}}, 2),
     ],
 )
