@@ -3,6 +3,9 @@
 #
 # Each worker keeps HOST.log and HOST.state in the mailbox, and reads everyone's state: the board.
 # mailbox.py explains a state.
+#
+# Commands are substituted with backticks. Bash 5.2 loses a trap, or aborts, if the signal comes
+# while it expands the other form.
 set -u -m # With -m, the job and its children are one process group.
 export HOME=${HOME:-/root} PATH=$PATH:/snap/bin CLOUDSDK_CORE_DISABLE_FILE_LOGGING=true
 state=installing outcome= may_delete=yes board= line= job= best=0 moved=0 limit=120
@@ -13,25 +16,26 @@ cloud() { # The images' older gcloud has some commands only under `alpha`.
 
 delete() {
   local answer
-  answer=$(cloud "$@" 2>&1) && return
+  answer=`cloud "$@" 2>&1` && return
   echo "$answer"
   if [[ $answer = *PERMISSION_DENIED* ]]; then may_delete=no; fi
   false
 }
 
 progress() { grep -acE "$progress_pattern" log; }
+latest() { grep -aE "$progress_pattern" log | tail -n 1; }
 
 send() { cmp -s "$1" "$1.sent" || { cloud storage cp "$1" "$mailbox/$1" && cp "$1" "$1.sent"; }; }
 
 exchange() { # Notes in `moved` when this worker or any other last got further.
   local before=$line total fresh
-  line="$state $(progress) $may_delete $(grep -aE "$progress_pattern" log | tail -n 1)"
+  line="$state `progress` $may_delete `latest`"
   tail -c 200000 log >"$HOSTNAME.log"
   echo "$line" >"$HOSTNAME.state"
   send "$HOSTNAME.log"
   send "$HOSTNAME.state"
-  if fresh=$(cloud storage cat "$mailbox/*.state"); then board=$fresh; fi # Else the last stands.
-  total=$(awk '{ total += $2 } END { print total + 0 }' <<<"$board")
+  if fresh=`cloud storage cat "$mailbox/*.state"`; then board=$fresh; fi # Else the last stands.
+  total=`awk '{ total += $2 } END { print total + 0 }' <<<"$board"`
   if [ "$line" != "$before" ] || ((total > best)); then moved=$SECONDS; fi
   if ((total > best)); then best=$total; fi
 }
@@ -40,8 +44,10 @@ anyone() { grep -qE "^($1)\b" <<<"$board"; }
 
 ask_to_end() { [ -z "$job" ] || kill -TERM -- "-$job" 2>/dev/null; } # Training saves first.
 
-await() { # Waits for the job, for some seconds at most, and says whether it has ended.
-  timeout "$1" tail --pid="$job" --sleep-interval=0.1 -f /dev/null &
+ends_within() { timeout "$1" tail --pid="$job" --sleep-interval=0.1 -f /dev/null; }
+
+await() { # As ends_within, but a signal cuts the wait short.
+  ends_within "$1" &
   wait $!
   ! kill -0 "$job" 2>/dev/null
 }
@@ -50,7 +56,7 @@ supervise() { # Runs a command, and ends it as soon as there is an outcome.
   "$@" >>log 2>&1 </dev/null &
   job=$!
   until exchange; [ -n "$outcome" ] || await "$tick_seconds"; do
-    if anyone failed && (($(wc -l <boots) > 1)); then
+    if anyone failed && ((`wc -l <boots` > 1)); then
       outcome=interrupted # The others failed because this worker restarted.
     elif anyone 'stop|failed|hung'; then
       outcome=stopped
@@ -59,7 +65,7 @@ supervise() { # Runs a command, and ends it as soon as there is an outcome.
     fi
   done
   ask_to_end
-  await "$grace_seconds" || kill -KILL -- "-$job"
+  ends_within "$grace_seconds" || kill -KILL -- "-$job"
   wait "$job"
   local status=$?
   job=
@@ -106,9 +112,9 @@ trap 'outcome=${outcome:-interrupted}; ask_to_end' TERM
 mkdir -p "$HOME/emergent-icl" && cd "$HOME/emergent-icl" && touch log || exit
 ulimit -l unlimited 2>/dev/null # The TPU driver needs more than a service is given.
 ulimit -n 100000 2>/dev/null
-if [ -e outcome ]; then outcome=$(cat outcome) && exit; fi
+if [ -e outcome ]; then outcome=`cat outcome` && exit; fi
 progress >>boots
-if (($(grep -cx "$(progress)" boots) > 3)); then
+if ((`progress | grep -cxf - boots` > 3)); then
   echo "The worker has restarted three times without progress." >>log
   exit
 fi

@@ -1,5 +1,7 @@
 """The real startup script, with nobody attached."""
 
+import time
+
 import pytest
 
 from emergent_icl.launch import bundle, command
@@ -104,6 +106,21 @@ def test_workers_that_restart_resume_the_job(cloud, warned):
     wait_until(started(cloud, 2))
     end_job(cloud, 0, 0)
     assert "no slice, finished" in released(cloud)
+
+
+def test_signals_at_any_moment_leave_the_job_its_time_to_save(cloud):
+    cloud.worker_environment = {"SAVE_SECONDS": "2"}
+    close_the_laptop(cloud)
+    wait_until(started(cloud))
+    mailbox = driving.mailbox()
+    for _ in range(1000):
+        for script in cloud.scripts.values():
+            script.terminate()
+        time.sleep(0.004)
+    assert "trap:" not in (cloud.home(0) / "journal").read_text()
+    wait_until(lambda: mailbox.report().ended)
+    assert mailbox.report().state == "interrupted"
+    assert lines(cloud, "saves") == ["w-0", "w-1"]
 
 
 def test_a_worker_that_restarts_alone_interrupts_the_job(cloud, monkeypatch):
