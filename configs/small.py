@@ -20,5 +20,6 @@ def get_config() -> ConfigDict:
     config.data.image_size = 21
     config.model.layers = 2
     config.optimizer.learning_rate = 3e-3
-    config.optimizer.warmup_steps = 500
+    # The rate decays from here on. With 500 it stays high for longer, and some seeds end below 0.8.
+    config.optimizer.warmup_steps = 150
     return config

@@ -14,6 +14,7 @@ from emergent_icl.configs import published
 from emergent_icl.training.sweeps import Changes, Check, Point, Sweep, grid
 
 _AUGMENTED = {"data.augment": True, "data.num_classes": 12_800, "data.holdout_classes": 184}
+_CORES = ("transformer", "lstm", "rnn")
 # One set for all six sweeps, so that they can share the runs of a common point.
 _EVALUATORS = ("icl", "icl_any_labels", "iwl", "iwl_common", "iwl_rare", "iwl_top10")
 BASES: dict[str, Changes] = {
@@ -160,18 +161,9 @@ def architecture(recipe: str) -> Sweep:
     """Every core gets the same learning rates and warm-ups."""
     depths = (2, 12) if recipe == "paper" else (2,)
     points = [
-        Point(
-            f"{core} x{layers}, rate {rate:g}, warm-up {warmup}",
-            {
-                "model.core": core,
-                "model.layers": layers,
-                "optimizer.learning_rate": rate,
-                "optimizer.warmup_steps": warmup,
-            },
-            group=f"{core} x{layers}",
-        )
+        _trial(core, layers, rate, warmup)
         for layers in depths
-        for core in ("transformer", "lstm", "rnn")
+        for core in _CORES
         for rate, warmup in _search(recipe)
     ]
     rivals = [(f"transformer x{n}", f"{core} x{n}") for n in depths for core in ("lstm", "rnn")]
@@ -186,11 +178,16 @@ def architecture(recipe: str) -> Sweep:
     if recipe != "quick":  # Figure 8: "similar or slightly higher".
         claim += ", and it learns about as much in weights, or more"
         checks += [Check("iwl", *pair, margin=-0.05) for pair in rivals]
+    if recipe == "small":  # With bursts, no core memorises enough in these steps to differ much.
+        plain = [_without_bursts(_trial(core, 2, *_search(recipe)[0])) for core in _CORES]
+        points += plain
+        checks += [Check("iwl", plain[0].group, rival.group, margin=-0.05) for rival in plain[1:]]
     return Sweep(
         points,
         base={"data.num_classes": 3_200, "steps": 5_000} if recipe == "quick" else {},
         title="Architecture (Figures 7 and 8)",
         axis="Core and layers",
+        facet="data.p_bursty" if recipe == "small" else "",
         claim=f"{claim}.",
         checks=checks,
         published={
@@ -202,10 +199,26 @@ def architecture(recipe: str) -> Sweep:
     )
 
 
+def _trial(core: str, layers: int, rate: float, warmup: int) -> Point:
+    changes = {
+        "model.core": core,
+        "model.layers": layers,
+        "optimizer.learning_rate": rate,
+        "optimizer.warmup_steps": warmup,
+    }
+    group = f"{core} x{layers}"
+    return Point(f"{group}, rate {rate:g}, warm-up {warmup}", changes, group=group)
+
+
+def _without_bursts(point: Point) -> Point:
+    changes = {**point.changes, "data.p_bursty": 0.0}
+    return Point(f"{point.label}, no bursts", changes, group=f"{point.group}, no bursts")
+
+
 def _search(recipe: str) -> list[tuple[float, int]]:
     """Log-uniform draws; for `small`, its own rate and warm-up, and a third of that rate."""
     if recipe == "small":
-        return [(1e-3, 500), (3e-3, 500)]
+        return [(3e-3, 150), (1e-3, 150)]
     quick = recipe == "quick"
     low, high = ((1e-3, 100), (1e-2, 1_000)) if quick else ((1e-5, 1), (0.1, 10_000))
     rng = np.random.default_rng(0)

@@ -80,7 +80,7 @@ def _lines(study: Study) -> Lines:
         firsts: dict[Any, str] = {}
         for pool in pools:
             rest = (pool.variant, *map(pool.values.get, others))
-            names[pool.label] = firsts.setdefault(rest, pool.label)
+            names[pool.label] = firsts.setdefault(rest, pool.point.group or pool.label)
         return Lines(layout.facets(pools, [Axis.of(facet, pools)]), names, title)
     names = {p.label: words.noted(p.point.group or p.point.label, p.variant) for p in pools}
     return Lines({"": pools}, names, title, layout.numeric_axis(study) is not None)
