@@ -27,8 +27,6 @@ BASES: dict[str, Changes] = {
         "optimizer.learning_rate": 1e-3,
     },
 }
-# With 12,800 classes, the small model leaves chance only near the end of its usual 6,000 steps.
-_LONGER = {"small": {"steps": 10_000}}
 
 
 def get_sweeps(recipe: str) -> dict[str, Sweep]:
@@ -55,13 +53,14 @@ def burstiness(recipe: str) -> Sweep:
 
 
 def classes(recipe: str) -> Sweep:
+    # With 12,800 classes, the small model leaves chance only near the end of its usual 6,000 steps.
     return Sweep(
         [
             Point("100", {"data.num_classes": 100}),
             Point("1,600", {"data.num_classes": 1_600}),
             Point("12,800", _AUGMENTED),
         ],
-        base=_LONGER.get(recipe, {}),
+        base={"steps": 10_000} if recipe == "small" else {},
         title="Number of classes (Figure 3)",
         axis="Training classes",
         claim="More classes raise in-context learning and lower in-weights learning.",
@@ -133,11 +132,15 @@ def _at_burstiness(point: Point, share: float, seeds: int) -> Point:
 
 def zipf(recipe: str) -> Sweep:
     """The final paper calls the top 10 classes common, and its first version the top 100."""
-    quick = recipe == "quick"
+    quick, small = recipe == "quick", recipe == "small"
+    # `icl` asks for the labels of the two rarest classes. At exponent 1, so short a run would have
+    # each of 12,800 as its answer only twice, which an untied head cannot learn from.
+    base = {"steps": 8_000} if small else _AUGMENTED
+    stand_in = " It has 12,800 classes, and we have 1,600." if small else ""
     exponents = (0.0, 0.5, 1.0, 2.0, 3.0) if quick else (0.0, 0.5, 1.0, 1.5, 2.0, 3.0)
     return grid(
         {"data.zipf_exponent": exponents},
-        base=_AUGMENTED | _LONGER.get(recipe, {}),
+        base=base,
         title="Zipfian skew (Figure 6)",
         axis="Zipf exponent",
         show=("icl", "icl_any_labels", "iwl_top10", "iwl_common", "iwl_rare"),
@@ -153,7 +156,7 @@ def zipf(recipe: str) -> Sweep:
             *(Check("iwl_rare", 0.05, f"{exponent:g}") for exponent in exponents),
         ],
         published=published.ZIPF,
-        source=published.ZIPF_SOURCE,
+        source=published.ZIPF_SOURCE + stand_in,
     )
 
 

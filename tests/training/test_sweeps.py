@@ -66,7 +66,7 @@ def test_the_papers_sweeps():
     assert paper["variation"].members[0].folder == "runs/exemplars=1-24bfa7/seed0"
     small = plans("small", seeds=3)
     assert values(small["variation"], "p_bursty") == [0.9] * 12 + [0.5] * 4 + [1] * 4
-    assert len(scheduler.members_of(list(small.values()))) == 81
+    assert len(scheduler.members_of(list(small.values()))) == 84
     own = emergent_icl.get_config("small").optimizer
     for name, plan in small.items():
         settled = [member.config.optimizer == own for member in plan.members]
