@@ -3,6 +3,7 @@
 import collections
 import concurrent.futures
 import contextlib
+import signal
 import time
 from collections.abc import Sequence
 
@@ -68,19 +69,20 @@ class Dispatch:
                     return
 
         pool = concurrent.futures.ThreadPoolExecutor(max(len(team), 1))
-        running = {pool.submit(drive, worker) for worker in team}
-        while running:
-            done, running = concurrent.futures.wait(running, timeout=0.1)
-            for future in done:
-                if future.exception() and not request.signal_number:
-                    queue.clear()  # A fault in the user's code would meet every run.
-                future.result()
+        drives = [pool.submit(drive, worker) for worker in team]
+        while concurrent.futures.wait(drives, timeout=0.1).not_done:
+            if any(future.done() and future.exception() for future in drives):
+                # A fault in the user's code would meet every run, so the others save and stop.
+                request.signal_number = request.signal_number or signal.SIGTERM
             if request.signal_number and not self._stopping:
                 self._stopping = True
                 for worker in team:
                     worker.stop()
             self._show()
         pool.shutdown()
+        for future in drives:
+            future.result()
+        self._show()
 
     def _train(self, worker: Worker, member: Member, patient: bool) -> str:
         path, began = str(self._root / member.folder), time.monotonic()

@@ -1,0 +1,29 @@
+import threading
+from unittest import mock
+
+import pytest
+
+from emergent_icl import files
+from emergent_icl.training import sweeps
+from emergent_icl.training.devices import Devices
+from emergent_icl.training.dispatch import Dispatch
+from tests import helpers
+
+
+def test_a_fault_in_one_run_lets_the_others_save_before_it_is_raised(tmp_path):
+    began, asked, saved = threading.Event(), threading.Event(), []
+
+    def fail(*_):
+        assert began.wait(60)
+        raise ZeroDivisionError
+
+    def train(path, *_):
+        began.set()
+        saved.append(asked.wait(60))
+        return "stopped"
+
+    plan = sweeps.plan("s", sweeps.grid({"data.p_bursty": [0.0, 0.5]}), helpers.tiny(), 2)
+    dispatch = Dispatch(files.as_path(tmp_path), plan.members, Devices.each()[0], False)
+    with pytest.raises(ZeroDivisionError):
+        dispatch.run([mock.Mock(train=fail), mock.Mock(train=train, stop=asked.set)])
+    assert saved == [True]
