@@ -20,7 +20,11 @@ setuptools.setup(
         "emergent_icl.launch",
     ],
     package_dir={"emergent_icl.configs": "configs", "emergent_icl.launch": "launch"},
-    package_data={"emergent_icl.launch": ["*.sh", "*.sbatch"], "emergent_icl.analysis": ["*.html"]},
+    package_data={
+        "emergent_icl": ["weights/*.npz"],
+        "emergent_icl.analysis": ["*.html"],
+        "emergent_icl.launch": ["*.sh", "*.sbatch"],
+    },
     install_requires=[
         "absl-py>=1.4",
         "chex>=0.1.90",

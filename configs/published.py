@@ -16,6 +16,11 @@ BURSTINESS: Values = {
     "0.9": {"icl": 0.68, "iwl": 0.25},
     "1": {"icl": 0.77, "iwl": 0.00},
 }
+# The same figure at p_bursty 0.9, by step: the peak of `icl`, and the end.
+PAPER_CONFIG = {
+    "icl": {40_000: 0.74, 500_000: BURSTINESS["0.9"]["icl"]},
+    "iwl": {500_000: BURSTINESS["0.9"]["iwl"]},
+}
 CLASSES: Values = {
     "100": {"icl": 0.50, "iwl": 0.99},
     "1,600": {"icl": 0.67, "iwl": 0.26},

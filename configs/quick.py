@@ -2,7 +2,8 @@
 
     emergent-icl train --config=quick --workdir=runs/quick
 
-About two minutes on two cores. `icl/accuracy` rises from step 1,000 to 3,000, and ends near 0.9.
+About a minute on two cores. `icl/accuracy` rises from step 1,000 to 3,000, and ends near 0.9.
+It is for trying things: docs/results.md says where it departs from the paper.
 """
 
 from ml_collections import ConfigDict
@@ -26,7 +27,6 @@ def get_config() -> ConfigDict:
     config.model.encoder = "linear"
     config.model.layers = 2
     config.model.heads = 4
-    # Tying lets attention that copies a label's embedding predict that label from the start.
     config.model.tied_head = True
 
     config.optimizer.learning_rate = 2e-3

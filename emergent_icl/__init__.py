@@ -9,7 +9,7 @@ from emergent_icl.errors import DivergedError, UserError
 
 if TYPE_CHECKING:
     from emergent_icl.analysis.frames import table
-    from emergent_icl.analysis.run import Run, load
+    from emergent_icl.analysis.run import Run, load, pretrained
     from emergent_icl.analysis.samples import Samples
     from emergent_icl.settings import declare
     from emergent_icl.tasks.hooks import HOOKS
@@ -30,6 +30,7 @@ __all__ = [
     "declare",
     "get_config",
     "load",
+    "pretrained",
     "table",
 ]
 
@@ -53,6 +54,7 @@ _HOMES = {
     "declare": "settings",
     "get_config": "training.configs",
     "load": "analysis.run",
+    "pretrained": "analysis.run",
     "table": "analysis.frames",
 }
 

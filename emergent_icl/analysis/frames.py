@@ -39,7 +39,7 @@ def table(*paths: files.PathLike) -> pd.DataFrame:
 
 def _runs_at(path: files.PathLike) -> Iterator[tuple[str, Result]]:
     root = files.as_path(path)
-    if root.exists() and not root.is_dir():
+    if str(path).startswith(saved.PRETRAINED) or (root.exists() and not root.is_dir()):
         file = saved.open(path)
         values = settings.flatten(file.config)
         yield studies.real_path(file.path), Result(str(path), values, file.metrics, file.record)

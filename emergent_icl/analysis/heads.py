@@ -1,5 +1,6 @@
 """Attention heads by (layer, head), in any core that taps them."""
 
+import itertools
 import re
 from collections.abc import Iterable, Mapping
 
@@ -18,20 +19,21 @@ def layers(names: Iterable[str]) -> list[int]:
     return [int(match[1]) if match and all(found) else place for place, match in enumerate(found)]
 
 
+def patterns(
+    attention: np.ndarray, numbers: list[int], heads: Iterable[Head] = ()
+) -> dict[str, np.ndarray]:
+    """Splits one sequence's attention [L, H, S, S] by "layer.head": of `heads`, or else of all."""
+    count = attention.shape[1]
+    chosen = _checked(heads, numbers, count, "heads") or itertools.product(numbers, range(count))
+    return {f"{layer}.{head}": attention[numbers.index(layer), head] for layer, head in chosen}
+
+
 def ablation(heads: Iterable[Head], outputs: Mapping[str, np.ndarray]) -> Hooks:
     """Returns hooks that put, in place of each head's output, its mean in `outputs`."""
     names = dict(zip(layers(outputs), outputs))
     count = min(output.shape[1] for output in outputs.values())
     chosen: dict[str, np.ndarray] = {}
-    for head in heads:
-        require(
-            np.shape(head) == (2,)
-            and np.asarray(head).dtype.kind in "iu"
-            and head[0] in names
-            and 0 <= head[1] < count,
-            f"ablate takes (layer, head) pairs up to ({max(names)}, {count - 1}), of layers that "
-            f"have attention, not {head!r}.",
-        )
+    for head in _checked(heads, list(names), count, "ablate"):
         name = names[head[0]]
         chosen.setdefault(name, np.zeros((outputs[name].shape[1], 1, 1), bool))[head[1]] = True
     means = {name: outputs[name].mean(0) for name in chosen}
@@ -39,3 +41,17 @@ def ablation(heads: Iterable[Head], outputs: Mapping[str, np.ndarray]) -> Hooks:
         name: lambda x, where=where, mean=means[name]: jnp.where(where, mean, x)
         for name, where in chosen.items()
     }
+
+
+def _checked(heads: Iterable[Head], numbers: list[int], count: int, argument: str) -> list[Head]:
+    given = list(heads)
+    for head in given:
+        require(
+            np.shape(head) == (2,)
+            and np.asarray(head).dtype.kind in "iu"
+            and head[0] in numbers
+            and 0 <= head[1] < count,
+            f"{argument} takes (layer, head) pairs up to ({max(numbers)}, {count - 1}), of layers "
+            f"that have attention, not {head!r}.",
+        )
+    return given

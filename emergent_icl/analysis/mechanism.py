@@ -7,16 +7,20 @@ Attention is [N sequences, L layers, H heads, S from, S to]. Image i is token 2i
 2i + 1, and the query is the last token.
 """
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
 from emergent_icl.analysis import tokens
+from emergent_icl.analysis.heads import Head
 from emergent_icl.analysis.samples import Shown, draw_item
 from emergent_icl.analysis.tokens import TokenSamples
 from emergent_icl.errors import require
 from emergent_icl.runs import plots
+
+_TITLES = {"previous_token": "Previous-token score", "induction": "Induction score"}
+_MOST_NAMED = 8  # As many as there are colours. Other heads are grey.
 
 
 def previous_token_scores(attention: np.ndarray) -> np.ndarray:
@@ -56,6 +60,22 @@ def head_scores(attention: np.ndarray, layers: Sequence[int], shown: Shown) -> p
     )
 
 
+def plot_score_maps(scores: pd.DataFrame) -> plots.Figure:
+    """Plots `Run.head_scores` as two heat maps, by layer and head."""
+    height = 1.3 + 0.22 * scores["layer"].nunique()
+    figure, (axes,) = plots.panels(1, 2, width=3.8, height=height)
+    most = scores[list(_TITLES)].abs().max(axis=None)
+    for ax, (score, title) in zip(axes, _TITLES.items()):
+        grid = scores.pivot(index="layer", columns="head", values=score)
+        shown = ax.imshow(grid, cmap="RdBu", vmin=-most, vmax=most, aspect="auto")
+        ax.set_xticks(range(len(grid.columns)), grid.columns)
+        ax.set_yticks(range(len(grid.index)), grid.index)
+        ax.set(xlabel="Head", ylabel="Layer")
+        ax.set_title(title, fontsize=10)
+    figure.colorbar(shown, ax=axes, label="Attention above baseline")
+    return figure
+
+
 def plot_scores(history: pd.DataFrame, metrics: pd.DataFrame, ways: int | None = 2) -> plots.Figure:
     """Plots `Run.head_score_history` beside `icl` accuracy, or without `ways` the first measure."""
     figure, ((accuracy, *axes),) = plots.panels(1, 3, width=3.6, height=3)
@@ -65,44 +85,48 @@ def plot_scores(history: pd.DataFrame, metrics: pd.DataFrame, ways: int | None =
     accuracy.set_title(plots.plain(key), fontsize=10)
     if ways:
         plots.accuracy_axis(accuracy, plots.TITLES["icl"], [1 / ways])
-    titles = {"previous_token": "Previous-token score", "induction": "Induction score"}
-    for ax, (score, title) in zip(axes, titles.items()):
+    named = _strongest(history)
+    for ax, (score, title) in zip(axes, _TITLES.items()):
         for (layer, head), rows in history.groupby(["layer", "head"]):
-            look = {"color": plots.style(head)["color"], "linestyle": plots.LINES[layer % 4]}
-            ax.plot(rows["step"], rows[score], label=f"{layer}.{head}", **look)
+            look = {"color": "0.8", "linewidth": 0.6, "zorder": 1}
+            if (layer, head) in named:
+                look = plots.style(named.index((layer, head))) | {"label": f"{layer}.{head}"}
+            ax.plot(rows["step"], rows[score], **look)
         ax.axhline(0, color="0.45", linewidth=0.8, zorder=0)
         ax.set_title(title, fontsize=10)
         ax.set_ylabel("Attention above baseline")
     for ax in (accuracy, *axes):
         plots.step_axis(ax)
-    handles, names = axes[0].get_legend_handles_labels()
     figure.legend(
-        handles,
-        names,
+        *axes[0].get_legend_handles_labels(),
         loc="outside right center",
         title="layer.head",
         frameon=False,
         fontsize=8,
-        ncols=1 + len(names) // 17,
     )
     return figure
 
 
+def _strongest(history: pd.DataFrame) -> list[Head]:
+    """Returns the heads that reach the highest scores, as many of each kind."""
+    peaks = history.groupby(["layer", "head"])[list(_TITLES)].max()
+    places = peaks.rank(ascending=False, method="first").min(axis=1)
+    return sorted(places.nsmallest(_MOST_NAMED).index)
+
+
 def plot_attention(
-    samples: Shown, attention: np.ndarray, numbers: Sequence[int], row: int, token: int
+    samples: Shown, patterns: Mapping[str, np.ndarray], row: int, token: int
 ) -> plots.Figure:
-    """Shows where one token of one sequence looks, for every head, under the actual items."""
+    """Shows where one token of one sequence looks, for each head, under the actual items."""
+    attention = np.stack(list(patterns.values()))
+    length, height = attention.shape[-1], 0.24 * len(patterns)
+    require(-length <= token < length, f"token={token} must be below the length, {length}.")
     if isinstance(samples, TokenSamples):
-        return tokens.plot_attention(samples, attention, row, token)
-    layers, heads, length, _ = attention.shape[1:]
-    height = 0.24 * layers * heads
+        return tokens.plot_attention(samples, patterns, row, token)
     figure = plots.Figure((0.55 * length + 1.6, height + 1.2), layout="constrained")
     strip, ax = figure.subplots(2, sharex=True, height_ratios=[0.55, height])
-    shown = ax.imshow(
-        attention[row, :, :, token].reshape(-1, length), cmap="Blues", vmin=0, aspect="auto"
-    )
-    names = [f"{layer}.{head}" for layer in numbers for head in range(heads)]
-    ax.set_yticks(range(len(names)), names, fontsize=8)
+    shown = ax.imshow(attention[:, token], cmap="Blues", vmin=0, aspect="auto")
+    ax.set_yticks(range(len(patterns)), list(patterns), fontsize=8)
     ax.set_xticks(range(length), map(str, range(length)), fontsize=8)
     ax.set(ylabel="layer.head", xlabel="Token")
     source = "the query" if token % length == length - 1 else f"token {token % length}"

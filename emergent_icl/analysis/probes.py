@@ -13,6 +13,7 @@ from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import Inputs, Network, Weights
 from emergent_icl.tasks import hooks
 from emergent_icl.tasks.hooks import Hooks
+from emergent_icl.training.evaluation import in_chunks, items_per_call
 
 _SEQUENCES_PER_CALL = 64
 _MAX_ATTENTION = 2**22  # Pairs of tokens that one head weighs in a call.
@@ -39,18 +40,20 @@ class Probe:
         self, weights: Weights, step: int, shown: Any, choice: Choice, extra: Hooks | None
     ) -> dict[str, np.ndarray]:
         """Hooks see all the sequences at once, and run uncompiled, so they may be any Python."""
-        inputs, batch, size = shown.inputs, shown.batch, self.network.num_labels
+        inputs, batch = shown.inputs, shown.batch
+        config, size = self.network.config, self.network.num_labels
         require(
             inputs.labels.min() >= 0 and inputs.labels.max() < size,
             f"The labels or tokens that the model is shown must be from 0 to {size - 1}.",
         )
+        named = (*choice.names, *(extra or ()))
+        everything = choice == Choice() and not extra  # With whatever a user's encoder taps.
+        if not (inputs.items is None or everything or hooks.reach_encoder(config, named)):
+            inputs = Inputs(inputs.labels, encoded=self._encoded(weights, inputs.items))
         if not extra:
             chunks = _chunks((inputs, batch), at_most(_SEQUENCES_PER_CALL, self.network))
             parts = [self._compiled(weights, step, *chunk, choice) for chunk in chunks]
             return dict(jax.tree.map(lambda *arrays: np.concatenate(arrays), *parts))
-        named = (*choice.names, *extra)
-        if inputs.items is not None and not hooks.reach_encoder(self.network.config, named):
-            inputs = Inputs(inputs.labels, encoded=self._encoded(weights, inputs.items))
         found = self._collect(weights, step, inputs, batch, choice, extra)
         return {name: np.array(x) for name, x in found.items()}
 
@@ -75,8 +78,14 @@ class Probe:
         return collections.OrderedDict(kept)  # JAX would sort a plain one: layer10 before layer2.
 
     def _encoded(self, weights: Weights, items: np.ndarray) -> np.ndarray:
-        parts = [self._encode(weights, c.reshape(-1, *c.shape[2:])) for c in _chunks(items)]
-        return np.concatenate(parts).reshape(*items.shape[:2], -1)
+        """Encodes each distinct item once."""
+        flat = items.reshape(-1, *items.shape[2:])
+        seen: dict[bytes, int] = {}
+        firsts = [seen.setdefault(item.tobytes(), place) for place, item in enumerate(flat)]
+        distinct, places = np.unique(firsts, return_inverse=True)
+        size = items_per_call(self.network, len(distinct))
+        encoded = in_chunks(lambda rows: self._encode(weights, flat[rows]), distinct, size)
+        return encoded[places].reshape(*items.shape[:2], -1)
 
 
 def _unchanged(x: jax.Array) -> jax.Array:
@@ -88,6 +97,6 @@ def at_most(count: int, network: Network) -> int:
     return max(1, min(count, _MAX_ATTENTION // network.example.labels.shape[1] ** 2))
 
 
-def _chunks(rows: Any, size: int = _SEQUENCES_PER_CALL) -> Sequence[Any]:
+def _chunks(rows: Any, size: int) -> Sequence[Any]:
     starts = range(0, len(jax.tree.leaves(rows)[0]), size)
     return [jax.tree.map(lambda a, s=s: a[s : s + size], rows) for s in starts]

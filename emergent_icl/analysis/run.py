@@ -11,7 +11,7 @@ from ml_collections import ConfigDict
 
 from emergent_icl import files, tasks
 from emergent_icl.analysis import mechanism, probes, prompts, ranks, samples, tokens
-from emergent_icl.analysis.heads import Head, ablation, layers
+from emergent_icl.analysis.heads import Head, ablation, layers, patterns
 from emergent_icl.analysis.probes import Choice
 from emergent_icl.analysis.samples import Samples, Shown
 from emergent_icl.analysis.testbed import Testbed
@@ -30,6 +30,11 @@ _TYPICAL = 256  # Sequences behind a head's scores and its mean output.
 def load(workdir: files.PathLike, step: int | None = None) -> "Run":
     """Opens a local or gs:// run, or an exported file, at a saved step: by default the latest."""
     return Run(saved.open(workdir), step)
+
+
+def pretrained(name: str = "paper") -> "Run":
+    """Opens weights that ship with the package."""
+    return load(saved.PRETRAINED + name)
 
 
 class Run:
@@ -201,13 +206,21 @@ class Run:
         tables = [self.at(step).head_scores(sequences).assign(step=step) for step in self.steps]
         return pd.concat(tables, ignore_index=True)
 
-    def plot_attention(self, *sequences: Any, row: int = 0, token: int = -1) -> plots.Figure:
-        """Shows where a token of sequence `row` looks, by default the query."""
+    def plot_attention(
+        self, *sequences: Any, row: int = 0, token: int = -1, heads: Iterable[Head] = ()
+    ) -> plots.Figure:
+        """Shows where a token of sequence `row` looks: by default the query, in every head."""
         shown = self._samples(sequences)
-        return mechanism.plot_attention(shown, *self._attention(shown), row, token)
+        attention, numbers = self._attention(shown)
+        count = len(attention)
+        require(-count <= row < count, f"row={row} must be below the {count} sequence(s) given.")
+        return mechanism.plot_attention(shown, patterns(attention[row], numbers, heads), row, token)
 
     def plot_head_scores(self, sequences: Shown | None = None) -> plots.Figure:
+        """Plots the scores over the saved steps, or as heat maps if there is only one."""
         history = self.head_score_history(sequences)
+        if len(self.steps) == 1:
+            return mechanism.plot_score_maps(history)
         ways = self.config.data.ways if "item_shape" in self._facts else None
         return mechanism.plot_scores(history, self.metrics, ways)
 

@@ -5,7 +5,7 @@ Attention is [N sequences, L layers, H heads, S from, S to].
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -146,20 +146,19 @@ def induction_scores(attention: np.ndarray, batch: Batch) -> np.ndarray:
 
 
 def plot_attention(
-    samples: TokenSamples, attention: np.ndarray, row: int, token: int
+    samples: TokenSamples, patterns: Mapping[str, np.ndarray], row: int, token: int
 ) -> plots.Figure:
-    """Shows where one token looks, for every head. Token -1 is the last that is scored."""
-    layers, heads, length, _ = attention.shape[1:]
-    require(-length <= token < length, f"token={token} must be below the length, {length}.")
+    """Shows where one token looks, for each head. Token -1 is the last that is scored."""
+    attention = np.stack(list(patterns.values()))
+    length = attention.shape[-1]
     scored = np.flatnonzero(samples.batch.scored[row])
     token = scored[-1] if token == -1 and samples.is_sparse and len(scored) else token % length
-    size = (min(0.13 * token + 3, 18), 0.24 * layers * heads + 1.8)
+    size = (min(0.13 * token + 3, 18), 0.24 * len(patterns) + 1.8)
     figure = plots.Figure(size, layout="constrained")
     ax = figure.subplots()
-    weights = attention[row, :, :, token, : token + 1].reshape(layers * heads, -1)
+    weights = attention[:, token, : token + 1]
     shown = ax.imshow(weights, cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
-    names = [f"{layer}.{head}" for layer in range(layers) for head in range(heads)]
-    ax.set_yticks(range(len(names)), names, fontsize=8)
+    ax.set_yticks(range(len(patterns)), list(patterns), fontsize=8)
     texts = [plots.plain(samples.text(t)) for t in samples.tokens[row, : token + 1]]
     every = math.ceil(len(texts) / 128)
     turn = 90 if max(map(len, texts)) > 1 else 0

@@ -155,7 +155,7 @@ _CONFIG = {
     **_PLUGIN,
 }
 _SAVED = {
-    "workdir": (REQUIRED, "a run directory or an exported file"),
+    "workdir": (REQUIRED, "a run directory, an exported file or pretrained:paper"),
     "step": (-1, "the checkpoint; -1 for the latest, and 0 for the initial weights"),
 }
 _CLUSTER: dict[str, tuple[Any, str]] = {

@@ -15,6 +15,7 @@ from emergent_icl.errors import require
 from emergent_icl.launch import command, slices
 from emergent_icl.launch.gcloud import Place
 from emergent_icl.launch.job import PATH_SETTINGS, Job
+from emergent_icl.runs.saved import PRETRAINED
 from emergent_icl.settings import plugins
 from emergent_icl.training import configs, scheduler
 
@@ -66,7 +67,11 @@ def job_of(arguments: list[str]) -> Job:
 
 def _local_paths(config: ConfigDict) -> dict[str, str]:
     paths = {key: path for key, path in settings.flatten(config).items() if key in PATH_SETTINGS}
-    return {key: path for key, path in paths.items() if path and not files.is_remote(path)}
+    return {
+        key: path
+        for key, path in paths.items()
+        if path and not files.is_remote(path) and not path.startswith(PRETRAINED)
+    }
 
 
 def _with_shipped_paths(call: Invocation, shipped: dict[str, str]) -> Invocation:

@@ -141,6 +141,11 @@ class Network:
         return apply(weights.params, weights.norms, None, weights.statistics, items, Mode())[0]
 
     @property
+    def length(self) -> int:
+        """How many tokens a training sequence has, at most."""
+        return self.stride * self.example.labels.shape[1] + 1
+
+    @property
     def shapes(self) -> Weights:
         return self._layout[0]
 

@@ -1,17 +1,21 @@
-"""Opens saved weights, of a run directory or an exported file."""
+"""Opens saved weights, whether of a run directory, an exported file or the package."""
 
 import dataclasses
+import importlib.resources
+import os
 from collections.abc import Callable
 
 import jax
 from ml_collections import ConfigDict
 
 from emergent_icl import files, tasks
-from emergent_icl.errors import UserError, require
+from emergent_icl.errors import UserError, choose, require
 from emergent_icl.runs import arrays, checkpoints, exports, migrations
 from emergent_icl.runs.arrays import Arrays
 from emergent_icl.runs.checkpoints import Row
 from emergent_icl.runs.directory import Record, RunDir
+
+PRETRAINED = "pretrained:"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,13 +36,21 @@ class Saved:
 
 
 def open(path: files.PathLike) -> Saved:
-    place = files.as_path(path)
+    text = os.fspath(path)
+    if text.startswith(PRETRAINED):
+        return _of_file(choose(_shipped(), text.removeprefix(PRETRAINED), "pretrained"))
+    place = files.as_path(text)
     if place.exists() and not place.is_dir():
         return _of_file(place)
     run = RunDir(place).require_run()
     config, record = run.config(), run.record()
     rows = migrations.rows(record, run.metrics())
     return Saved(place, config, record, rows, run.saved_steps, lambda step: _at(run, step))
+
+
+def _shipped() -> dict[str, files.Path]:
+    folder = files.as_path(str(importlib.resources.files("emergent_icl") / "weights"))
+    return {path.stem: path for path in files.children(folder) if path.suffix == ".npz"}
 
 
 def _of_file(path: files.Path) -> Saved:

@@ -11,7 +11,7 @@ import numpy as np
 
 from emergent_icl.errors import DivergedError, require
 from emergent_icl.models.layers import Mode
-from emergent_icl.models.network import Inputs, Weights
+from emergent_icl.models.network import Inputs, Network, Weights
 from emergent_icl.tasks import hooks, objectives
 from emergent_icl.tasks.hooks import Hooks
 from emergent_icl.tasks.task import Exam, Score, Task
@@ -92,7 +92,7 @@ class Evaluation:
             count = len(exam.batch.keys)
             most, ways = (most_hooked, 1) if extra else (limit, devices.count)
             size = math.ceil(count / (math.ceil(count / (most * ways)) * ways)) * ways
-            measured, own = _in_chunks(measure, (exam.batch, exam.answers, inputs), size)
+            measured, own = in_chunks(measure, (exam.batch, exam.answers, inputs), size)
             reported = {**self.task.scores(exam, measured), **exam.constants}
             for name in own:
                 require(name not in reported, f"The metric {name} exists. Give yours another name.")
@@ -118,10 +118,8 @@ class Evaluation:
             share = devices.split(devices.host_rows(rows))
             return devices.gather(scorer.encode(weights, store, share))
 
-        # A size that does not follow the exact count, which differs between seeds.
-        values = math.prod(self.task.network.example.items.shape[2:])
-        size = min(_MAX_ITEMS, max(1, _MAX_VALUES // values), 1 << int(places.max()).bit_length())
-        encoded = _in_chunks(encode, showings, size * devices.count)
+        size = items_per_call(self.task.network, int(places.max()) + 1)
+        encoded = in_chunks(encode, showings, size * devices.count)
         ends = np.cumsum([len(exam.batch.keys) for exam in self.exams])
         return [
             Inputs(exam.batch.labels[:, :-1], encoded=encoded[rows])
@@ -136,17 +134,16 @@ class Evaluation:
             return 1
         one = jax.tree.map(lambda array: array[:1], exams[0].batch)
         predictions = self.task.targets(one, training=False).labels.shape[1]
-        tokens = network.stride * network.example.labels.shape[1] + 1
-        largest = max(predictions * network.num_labels, network.config.model.heads * tokens**2)
+        attention = network.config.model.heads * network.length**2
+        largest = max(predictions * network.num_labels, attention)
         return min(_MAX_SEQUENCES, max(1, 4 * _MAX_VALUES // largest))
 
 
 def summarize(scores: Scores) -> dict[str, float]:
     """Returns each measure's mean, as `EVALUATOR/MEASURE`."""
     for name, measures in scores.items():
-        if not math.isfinite(
-            loss := measures["loss"].mean()
-        ):  # The argmax of NaNs would score 0.5.
+        loss = measures["loss"].mean()
+        if not math.isfinite(loss):  # The argmax of NaNs would score 0.5.
             raise DivergedError(f"the loss of evaluator {name} is {loss}")
     return {
         f"{name}/{measure}": score.mean()
@@ -155,7 +152,13 @@ def summarize(scores: Scores) -> dict[str, float]:
     }
 
 
-def _in_chunks(function: Callable[[Any], Any], rows: Any, size: int) -> Any:
+def items_per_call(network: Network, count: int) -> int:
+    """How many to encode at once. It does not follow the exact count, so as to compile seldom."""
+    values = math.prod(network.example.items.shape[2:])
+    return min(_MAX_ITEMS, max(1, _MAX_VALUES // values), 1 << (count - 1).bit_length())
+
+
+def in_chunks(function: Callable[[Any], Any], rows: Any, size: int) -> Any:
     """Maps a function over rows in chunks of one size, and drops the padding."""
     count = len(jax.tree.leaves(rows)[0])
     chunks = np.minimum(np.arange(math.ceil(count / size) * size), count - 1).reshape(-1, size)

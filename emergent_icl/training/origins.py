@@ -16,7 +16,7 @@ from emergent_icl.tasks.task import Task
 settings.declare(
     "init_from",
     "",
-    "A run directory or an exported file, whose weights start this run",
+    "A run directory, an exported file or `pretrained:paper`, whose weights start this run",
     may_change="never",
 )
 settings.declare(
@@ -96,14 +96,14 @@ def _inherit(task: Task, fresh: Weights) -> tuple[Weights, dict[str, Any]]:
 
     taken = {name: theirs[name] for name in names}
     origin = {
-        "path": str(parent.path),
+        "path": config.init_from if config.init_from.startswith(saved.PRETRAINED) else parent.path,
         "step": step,
         "modules": [module for module in MODULES if module in modules],
         "digest": hashlib.sha256(b"".join(map(np.ndarray.tobytes, taken.values()))).hexdigest(),
         "trained_by": ancestors,
     }
     weights = arrays.fill({"weights": fresh}, ours | taken, config.init_from)["weights"]
-    return weights, origin
+    return weights, origin | {"path": str(origin["path"])}
 
 
 def _module(task: Task, name: str) -> str:

@@ -68,8 +68,7 @@ class Setup:
 def memory_needed(task: Task, devices: int = 1) -> int:
     """Estimates the bytes that training takes on one device, beside the data."""
     network, config = task.network, task.config
-    model, example = config.model, network.example
-    tokens = network.stride * example.labels.shape[1] + 1
+    model, example, tokens = config.model, network.example, network.length
     weighed = min(tokens, transformer.LONG) if not config.hooks else tokens
     values = model.layers * tokens * (16 * model.width + 2 * model.heads * weighed)
     predictions = 1 if example.items is not None and not config.context_loss else tokens

@@ -1,6 +1,7 @@
 """Head scores on attention built by hand."""
 
 import numpy as np
+import pandas as pd
 import pytest
 
 from emergent_icl.analysis import mechanism
@@ -46,3 +47,11 @@ def test_scores(attention, previous, induction):
     )
     assert table.loc[1, 2].tolist() == pytest.approx([previous, induction])
     np.testing.assert_allclose(table.drop((1, 2)), 0, atol=1e-12)
+
+
+def test_among_many_heads_the_strongest_of_each_kind_are_named():
+    layer, head = np.indices((3, 8)).reshape(2, -1)
+    scores = {"previous_token": -np.arange(24) / 100, "induction": np.arange(24) / 24}
+    history = pd.DataFrame({"step": 1, "layer": layer, "head": head, **scores})
+    (legend,) = mechanism.plot_scores(history, pd.DataFrame()).legends
+    assert " ".join(t.get_text() for t in legend.get_texts()) == "0.0 0.1 0.2 0.3 2.4 2.5 2.6 2.7"

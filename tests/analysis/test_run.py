@@ -96,6 +96,24 @@ def test_pictures_for_a_notebook(run):
     assert all(picture._repr_png_().startswith(b"\x89PNG") for picture in pictures)
 
 
+def test_attention_is_drawn_for_the_heads_that_are_asked_for(run):
+    shown = run.sample("icl", 2)
+    ax = run.plot_attention(shown, row=1, token=5, heads=[(1, 1), (0, 1)]).axes[1]
+    assert [label.get_text() for label in ax.get_yticklabels()] == ["1.1", "0.1"]
+    np.testing.assert_array_equal(ax.images[0].get_array(), run.attention(shown)[1, ::-1, 1, 5])
+    for mistake in ({"heads": [(2, 0)]}, {"row": 2}, {"token": 17}):
+        with pytest.raises(UserError, match=next(iter(mistake))):
+            run.plot_attention(shown, **mistake)
+
+
+def test_the_head_scores_of_a_single_step_are_maps(run, tmp_path):
+    run.export(tmp_path / "a.npz")
+    shown = run.sample("icl", 3)
+    ax = emergent_icl.load(tmp_path / "a.npz").plot_head_scores(shown).axes[1]
+    expected = run.head_scores(shown)["induction"].to_numpy().reshape(2, 2)
+    np.testing.assert_allclose(ax.images[0].get_array(), expected)
+
+
 def test_ablating_a_head_equals_nothing_where_its_output_is_unread(run):
     silent = run.at(6)
     silent.params["layer1/output"]["weight"][:4] = 0  # What head 0 writes.
