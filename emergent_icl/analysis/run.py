@@ -21,7 +21,7 @@ from emergent_icl.runs import arrays, curves, exports, migrations, plots, saved
 from emergent_icl.runs.saved import Saved
 from emergent_icl.tasks.hooks import Hooks
 from emergent_icl.tasks.task import Exam
-from emergent_icl.training import evaluation
+from emergent_icl.training import evaluation, stages
 from emergent_icl.training.evaluation import Evaluation
 
 _TYPICAL = 256  # Sequences behind a head's scores and its mean output.
@@ -97,15 +97,22 @@ class Run:
         self, context_images: Sequence[Any], context_labels: Sequence[Hashable], query: Any
     ) -> Samples:
         """Returns what `predict` shows the model."""
-        facts, length = self._facts, self.config.data.context_length
+        facts, length = self._facts, stages.config_at(self.config, self.step).data.context_length
         require("item_shape" in facts, f"task={self.config.task} has no items. Use next_token.")
         sizes = facts["item_shape"], facts["num_symbols"], length, facts["training_labels"]
         look = migrations.look(self.config, facts)
         return prompts.build(*sizes, look, context_images, context_labels, query)
 
     def sample(self, sequences: str = "", count: int = 4, path: Any = "", **data: Any) -> Shown:
-        """Returns the first sequences of `train` or of an evaluator. Arguments as in `evaluate`."""
-        task = self._testbed.task(self._testbed.changes(path, data))
+        """Returns the first sequences of an evaluator, or of `train` under this step's stage.
+
+        Other arguments are as in `evaluate`.
+        """
+        changes = self._testbed.changes(path, data)
+        if sequences == "train":
+            task = self._testbed.training_task(changes, self.step)
+        else:
+            task = self._testbed.task(changes)
         return samples.draw(task, self._weights.statistics, sequences or self._usual("icl"), count)
 
     def evaluate(

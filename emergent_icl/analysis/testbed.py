@@ -71,6 +71,11 @@ class Testbed:
     def task(self, changes: tuple[tuple[str, Any], ...]) -> Task:
         return self._task(changes)
 
+    def training_task(self, changes: tuple[tuple[str, Any], ...], step: int) -> Task:
+        """Returns the task of the stage that took a step."""
+        config = stages.config_at(self._saved.config, step)
+        return self._workshop.task(settings.changed(config, dict(changes)))
+
     def evaluation(
         self, changes: tuple[tuple[str, Any], ...], names: Sequence[str] | None, count: int
     ) -> Evaluation:

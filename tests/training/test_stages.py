@@ -38,6 +38,9 @@ def test_a_stage_begins_at_its_step_and_leaves_the_evaluators_alone(tiny_run, tm
         np.testing.assert_allclose(found, expected.weights.params["head"]["bias"], atol=1e-5)
     run = emergent_icl.load(tmp_path)
     assert run.evaluate() == helpers.metrics(tmp_path)[-1] == run.evaluate(noise=0.0)
+    before, now = (r.sample("train", 50).classes for r in (run.at(3), run))
+    bursts = [((c[:, :-1] == c[:, -1:]).sum(1) >= 3).mean() for c in (before, now)]
+    assert bursts[0] > 0.7 and bursts[1] < 0.1
     dotted = [line for line in run.plot_curves().axes[0].lines if line.get_linestyle() == ":"]
     assert [line.get_xdata()[0] for line in dotted] == [3]
 
