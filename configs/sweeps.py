@@ -77,6 +77,7 @@ def classes(recipe: str) -> Sweep:
 def polysemy(recipe: str) -> Sweep:
     # With one label each, the smaller recipes' own data leaves `icl` no room to rise.
     bases = {"quick": {"data.num_classes": 400, "steps": 6_000}, "small": {"data.exemplars": 1}}
+    stand_in = " It has all 20 drawings of a class, and we have one." if recipe == "small" else ""
     return grid(
         {"data.labels_per_class": (1, 2, 5, 10)},
         base=bases.get(recipe, {}),
@@ -86,7 +87,7 @@ def polysemy(recipe: str) -> Sweep:
         claim="More labels per class raise in-context learning.",
         checks=[Check("icl", "10", "1"), Check("icl_any_labels", "10", "1")],
         published=published.POLYSEMY,
-        source=published.SOURCE,
+        source=published.SOURCE + stand_in,
     )
 
 
