@@ -8,6 +8,8 @@ from collections.abc import Callable
 from multiprocessing.connection import Connection
 from typing import Any, Protocol
 
+import tqdm
+
 from emergent_icl import claims
 from emergent_icl.errors import DivergedError, Stopped, UserError
 from emergent_icl.runs.directory import RunDir
@@ -108,6 +110,7 @@ class Child:
 
 def _serve(pipe: Connection, prepare: Callable[[], object]) -> None:
     threading.Thread(target=_end_with_parent, daemon=True).start()
+    tqdm.tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process leaks.
     with contextlib.suppress(KeyboardInterrupt, EOFError), signals.deferred():
         prepare()
         worker = Local(Workshop(Devices.each()[0]))

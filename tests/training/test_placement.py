@@ -57,7 +57,7 @@ def assert_same_sweep(folder, reference, rounding=0.0):
 @pytest.fixture(scope="module")
 def reference(tmp_path_factory):
     folder = tmp_path_factory.mktemp("workers")
-    helpers.finish(start(folder, "--parallel=2"))
+    assert "leaked" not in helpers.finish(start(folder, "--parallel=2"))[1]
     assert len({line[4] for line in trained(folder)}) == 2
     return folder
 
