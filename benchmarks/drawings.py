@@ -90,7 +90,7 @@ CHANGES: dict[str, Change] = {
     "A thick pen (10)": pen(ImageFilter.MinFilter(11)),
     "Blue on cream, uneven light, noise, JPEG": photographed,
 }
-CONTEXTS = [(1, 1), (2, 1), (7, 1), (5, 3), (1, 1, 1), (4, 2, 1), (6, 1, 1)]
+CONTEXTS = [(1, 1), (2, 1), (7, 1), (5, 3), (1, 1, 1), (4, 2, 1), (6, 1, 1), (2, 2, 2, 2)]
 
 
 def characters(run: Run, zips: pathlib.Path, trained: int) -> list[list[Image.Image]]:

@@ -21,15 +21,25 @@ PARTIAL = ".partial"
 # A bucket cannot change a folder in one step, so this file marks one as whole, as it does for
 # Orbax: it is the last to be copied and the first to be removed.
 COMMIT = "commit_success.txt"
+PRETRAINED = "pretrained:"  # Begins the name of weights that ship with the package.
 
 
 def is_remote(path: PathLike) -> bool:
     return "://" in os.fspath(path)
 
 
+def is_pretrained(path: PathLike) -> bool:
+    return os.fspath(path).startswith(PRETRAINED)
+
+
 def as_path(path: PathLike) -> Path:
     """Returns an absolute path."""
     text = os.fspath(path)
+    require(
+        not is_pretrained(text),
+        f"{text} names shipped weights, which can be loaded, evaluated, exported or given as "
+        f"init_from. For a folder of that name, write ./{text}.",
+    )
     if not is_remote(text):
         return epath.Path(os.path.abspath(os.path.expanduser(text)))
     require(text.startswith("gs://"), f"{text} is neither a local path nor a gs:// path.")

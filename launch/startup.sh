@@ -5,7 +5,7 @@
 # mailbox.py explains a state.
 #
 # Commands are substituted with backticks. Bash 5.2 loses a trap, or aborts, if the signal comes
-# while it expands the other form.
+# while it expands $(...).
 set -u -m # With -m, the job and its children are one process group.
 export HOME=${HOME:-/root} PATH=$PATH:/snap/bin CLOUDSDK_CORE_DISABLE_FILE_LOGGING=true
 state=installing outcome= may_delete=yes board= line= job= best=0 moved=0 limit=120

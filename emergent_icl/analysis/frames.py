@@ -38,8 +38,8 @@ def table(*paths: files.PathLike) -> pd.DataFrame:
 
 
 def _runs_at(path: files.PathLike) -> Iterator[tuple[str, Result]]:
-    root = files.as_path(path)
-    if str(path).startswith(saved.PRETRAINED) or (root.exists() and not root.is_dir()):
+    root = None if files.is_pretrained(path) else files.as_path(path)
+    if root is None or (root.exists() and not root.is_dir()):
         file = saved.open(path)
         values = settings.flatten(file.config)
         yield studies.real_path(file.path), Result(str(path), values, file.metrics, file.record)

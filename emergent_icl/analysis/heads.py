@@ -20,11 +20,13 @@ def layers(names: Iterable[str]) -> list[int]:
 
 
 def patterns(
-    attention: np.ndarray, numbers: list[int], heads: Iterable[Head] = ()
+    attention: np.ndarray, numbers: list[int], heads: Iterable[Head] | None
 ) -> dict[str, np.ndarray]:
     """Splits one sequence's attention [L, H, S, S] by "layer.head": of `heads`, or else of all."""
     count = attention.shape[1]
-    chosen = _checked(heads, numbers, count, "heads") or itertools.product(numbers, range(count))
+    every = itertools.product(numbers, range(count))
+    chosen = _checked(every if heads is None else heads, numbers, count, "heads")
+    require(chosen, "heads is empty. Leave it out for all of them.")
     return {f"{layer}.{head}": attention[numbers.index(layer), head] for layer, head in chosen}
 
 

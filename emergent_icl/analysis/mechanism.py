@@ -120,7 +120,7 @@ def plot_attention(
     """Shows where one token of one sequence looks, for each head, under the actual items."""
     attention = np.stack(list(patterns.values()))
     length, height = attention.shape[-1], 0.24 * len(patterns)
-    require(-length <= token < length, f"token={token} must be below the length, {length}.")
+    require(-length <= token < length, f"token={token} must be from {-length} to {length - 1}.")
     if isinstance(samples, TokenSamples):
         return tokens.plot_attention(samples, patterns, row, token)
     figure = plots.Figure((0.55 * length + 1.6, height + 1.2), layout="constrained")

@@ -25,7 +25,7 @@ def build(
     context_labels: Sequence[Hashable],
     query: Any,
 ) -> Samples:
-    """Returns one sequence if the names can share it evenly, or several that favour no name.
+    """Returns sequences that together show every example, and favour no name.
 
     The names are the classes 0, 1, ... as they first appear, and the first sequence's labels too.
     """
@@ -49,8 +49,7 @@ def build(
     rows = np.array([[*row, len(given)] for row in _contexts(classes, context_length)])
     shown = np.array([*classes, -1], np.int32)[rows]
     labels = np.repeat(shown[:1], len(rows), axis=0)
-    title = "your sequence" if len(rows) == 1 else "your sequences"
-    return Samples(items[rows], labels, shown, title, names)
+    return Samples(items[rows], labels, shown, "your sequences", names)
 
 
 def probabilities(logits: np.ndarray, names: Sequence[Any]) -> dict[Any, float]:
@@ -75,8 +74,7 @@ def _contexts(classes: list[int], length: int) -> list[list[int]]:
     repeats = [(way, rank) for rank in range(fewest) for way in range(ways)]
     in_order = sorted(repeats, key=lambda place: examples[place[0]][place[1]])
     places = (in_order + repeats * length)[:length]
-    balanced = fewest == most and length % ways == 0
-    turns = 1 if balanced else ways * math.ceil(most / fewest / ways)
+    turns = ways * math.ceil(most / fewest / ways)
     rows = []
     for turn in range(turns):
         moved = [np.roll(own, -turn * fewest) for own in examples]

@@ -34,7 +34,7 @@ def load(workdir: files.PathLike, step: int | None = None) -> "Run":
 
 def pretrained(name: str = "paper") -> "Run":
     """Opens weights that ship with the package."""
-    return load(saved.PRETRAINED + name)
+    return load(files.PRETRAINED + name)
 
 
 class Run:
@@ -188,7 +188,8 @@ class Run:
     ) -> dict[str, np.ndarray]:
         """Returns the activations that docs/analysis.md lists, or `names`, by sequence.
 
-        It takes `Samples`, the three arguments of `predict`, or the one of `next_token`.
+        It takes `Samples`, the one argument of `next_token`, or the three of `predict`, which stand
+        for the first sequence of their prompt.
         """
         chosen = (names,) if isinstance(names, str) else tuple(names)
         return self._collect(sequences, Choice(chosen), hooks)
@@ -214,13 +215,13 @@ class Run:
         return pd.concat(tables, ignore_index=True)
 
     def plot_attention(
-        self, *sequences: Any, row: int = 0, token: int = -1, heads: Iterable[Head] = ()
+        self, *sequences: Any, row: int = 0, token: int = -1, heads: Iterable[Head] | None = None
     ) -> plots.Figure:
         """Shows where a token of sequence `row` looks: by default the query, in every head."""
         shown = self._samples(sequences)
         attention, numbers = self._attention(shown)
         count = len(attention)
-        require(-count <= row < count, f"row={row} must be below the {count} sequence(s) given.")
+        require(-count <= row < count, f"row={row} must be from {-count} to {count - 1}.")
         return mechanism.plot_attention(shown, patterns(attention[row], numbers, heads), row, token)
 
     def plot_head_scores(self, sequences: Shown | None = None) -> plots.Figure:
@@ -275,7 +276,8 @@ class Run:
 
     def _samples(self, arguments: tuple[Any, ...]) -> Shown:
         if len(arguments) == 3:
-            return self.prompt(*arguments)
+            whole = self.prompt(*arguments)
+            return Samples(whole.items[:1], whole.labels[:1], whole.classes[:1], names=whole.names)
         if len(arguments) == 1 and "item_shape" not in self._facts:
             return tokens.prompt(self.config, self._facts, arguments[0])
         require(

@@ -15,7 +15,6 @@ from emergent_icl.errors import require
 from emergent_icl.launch import command, slices
 from emergent_icl.launch.gcloud import Place
 from emergent_icl.launch.job import PATH_SETTINGS, Job
-from emergent_icl.runs.saved import PRETRAINED
 from emergent_icl.settings import plugins
 from emergent_icl.training import configs, scheduler
 
@@ -70,7 +69,7 @@ def _local_paths(config: ConfigDict) -> dict[str, str]:
     return {
         key: path
         for key, path in paths.items()
-        if path and not files.is_remote(path) and not path.startswith(PRETRAINED)
+        if path and not files.is_remote(path) and not files.is_pretrained(path)
     }
 
 

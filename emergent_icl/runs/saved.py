@@ -15,8 +15,6 @@ from emergent_icl.runs.arrays import Arrays
 from emergent_icl.runs.checkpoints import Row
 from emergent_icl.runs.directory import Record, RunDir
 
-PRETRAINED = "pretrained:"
-
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
@@ -36,10 +34,10 @@ class Saved:
 
 
 def open(path: files.PathLike) -> Saved:
-    text = os.fspath(path)
-    if text.startswith(PRETRAINED):
-        return _of_file(choose(_shipped(), text.removeprefix(PRETRAINED), "pretrained"))
-    place = files.as_path(text)
+    if files.is_pretrained(path):
+        name = os.fspath(path).removeprefix(files.PRETRAINED)
+        return _of_file(choose(_shipped(), name, "pretrained"))
+    place = files.as_path(path)
     if place.exists() and not place.is_dir():
         return _of_file(place)
     run = RunDir(place).require_run()

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from emergent_icl import settings
+from emergent_icl import files, settings
 from emergent_icl.errors import UserError, require, tell
 from emergent_icl.models.layers import MODULES
 from emergent_icl.models.network import Weights
@@ -96,14 +96,14 @@ def _inherit(task: Task, fresh: Weights) -> tuple[Weights, dict[str, Any]]:
 
     taken = {name: theirs[name] for name in names}
     origin = {
-        "path": config.init_from if config.init_from.startswith(saved.PRETRAINED) else parent.path,
+        "path": config.init_from if files.is_pretrained(config.init_from) else str(parent.path),
         "step": step,
         "modules": [module for module in MODULES if module in modules],
         "digest": hashlib.sha256(b"".join(map(np.ndarray.tobytes, taken.values()))).hexdigest(),
         "trained_by": ancestors,
     }
     weights = arrays.fill({"weights": fresh}, ours | taken, config.init_from)["weights"]
-    return weights, origin | {"path": str(origin["path"])}
+    return weights, origin
 
 
 def _module(task: Task, name: str) -> str:

@@ -173,7 +173,9 @@ def symbols(names):
     return prompts.build((), 100, 8, 8, None, range(len(names)), names, 99)
 
 
-@pytest.mark.parametrize("names", ["aaaaaaab", "abababaa", "aab", "abc", "aabbcc", "caaaabb"])
+@pytest.mark.parametrize(
+    "names", ["ab", "aabbccdd", "aaaaaaab", "abababaa", "aab", "abc", "aabbcc", "caaaabb"]
+)
 def test_every_example_counts_and_no_name_is_favoured(names):
     prompt = symbols(names)
     items, labels, classes = prompt.items[:, :-1], prompt.labels[:, :-1], prompt.classes[:, :-1]
@@ -193,7 +195,8 @@ def test_every_example_counts_and_no_name_is_favoured(names):
         assert prompts.probabilities(right, prompt.names)[name] == pytest.approx(3 / (ways + 2))
 
 
-def test_a_balanced_context_is_one_sequence_in_the_given_order():
+def test_a_balanced_context_comes_first_in_the_given_order():
     prompt = symbols("baab")
-    assert prompt.items.tolist() == [[0, 1, 2, 3, 0, 1, 3, 2, 99]]
-    assert prompt.labels.tolist() == [[0, 1, 1, 0, 0, 1, 0, 1, -1]] and prompt.names == ["b", "a"]
+    assert prompt.items.tolist() == [[0, 1, 2, 3, 0, 1, 3, 2, 99], [1, 0, 3, 2, 1, 0, 2, 3, 99]]
+    assert prompt.labels.tolist() == [[0, 1, 1, 0, 0, 1, 0, 1, -1]] * 2
+    assert prompt.names == ["b", "a"]

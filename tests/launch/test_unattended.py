@@ -1,10 +1,12 @@
 """The real startup script, with nobody attached."""
 
+import re
 import time
 
 import pytest
 
 from emergent_icl.launch import bundle, command
+from tests import helpers
 from tests.cloud.emulator import Refusal
 from tests.launch import driving
 from tests.launch.driving import PLACE, close_the_laptop, end_job, lines, released, started
@@ -121,6 +123,11 @@ def test_signals_at_any_moment_leave_the_job_its_time_to_save(cloud):
     wait_until(lambda: mailbox.report().ended)
     assert mailbox.report().state == "interrupted"
     assert lines(cloud, "saves") == ["w-0", "w-1"]
+
+
+def test_the_script_avoids_the_substitution_in_which_bash_loses_signals():
+    script = (helpers.ROOT / "launch/startup.sh").read_text()
+    assert not re.findall(r"(?m)^[^#\n]*[$<]\([^(]", script)
 
 
 def test_a_worker_that_restarts_alone_interrupts_the_job(cloud, monkeypatch):
