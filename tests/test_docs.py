@@ -63,15 +63,22 @@ def test_a_study_plans_its_sweep_from_the_public_interface(name):
     assert len(computed) == len(points)
 
 
-def test_the_notebook_runs(tmp_path, monkeypatch):
-    monkeypatch.setenv("IPYTHONDIR", str(tmp_path))
+def test_the_notebook_finds_the_shipped_models_circuit(tmp_path, monkeypatch, omniglot_tfds):
+    for name, value in {"IPYTHONDIR": tmp_path, "TFDS_DATA_DIR": omniglot_tfds}.items():
+        monkeypatch.setenv(name, str(value))
+    monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     notebook = nbformat.read(helpers.ROOT / "notebooks/tour.ipynb", 4)
     (parameters,) = (cell for cell in notebook.cells if cell.metadata.get("tags"))
-    parameters.source += f"\nCHANGES = {helpers.TINY!r}"
+    parameters.source += f"\nCONFIG, CHANGES = 'quick', {helpers.TINY!r}"
     nbclient.execute(notebook, cwd=str(tmp_path))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert sum("image/png" in output.get("data", ()) for output in outputs) == 4
-    assert "highest induction" in outputs[-1]["data"]["text/plain"]
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 6
+    texts = "\n".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
+    for shape in ("zed", "cup"):
+        assert float(re.search(rf"^{shape} .*'{shape}': ([\d.]+)", texts, re.MULTILINE)[1]) > 0.5
+    found = re.findall(r"(nothing|highest \w+|at random) +(0\.\d+)", texts)
+    intact, previous, control, induction, controls = (float(score) for _, score in found)
+    assert max(previous, induction) < 0.7 and min(intact, control, controls) > 0.8
 
 
 def test_the_settings_page_is_that_of_the_declarations():
