@@ -2,7 +2,8 @@
 
     emergent-icl train --config=paper --workdir=runs/paper
 
-Its 500,000 steps need an accelerator; docs/performance.md gives the cost of one on a CPU.
+`icl/accuracy` leaves chance near step 16,000, which takes two CPU cores under an hour, and all
+500,000 steps about a day. `emergent_icl.pretrained("paper")` has trained weights.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,8 @@
 
     emergent-icl train --config=small --workdir=runs/small
 
-A little over a minute on one core. docs/results.md has its results.
+Under two minutes on two cores. `icl/accuracy` rises by step 3,000, and ends near 0.9.
+docs/results.md has the paper's experiments at this scale.
 """
 
 from ml_collections import ConfigDict
