@@ -35,11 +35,11 @@ def test_they_score_on_omniglot_as_they_did_in_training(run, omniglot_zips):
     assert scored["icl/accuracy"] > 0.8
 
 
-def test_their_encoder_can_be_frozen_under_a_new_core(run, tmp_path):
+def test_their_encoder_can_be_frozen_under_a_new_core(run, omniglot_zips, tmp_path):
     changes = {"init_from": "pretrained:paper", "init_modules": ("encoder",), "steps": 2}
     changes |= {"optimizer.frozen": ("encoder",), "model.core": "rnn", "model.layers": 1}
-    changes |= {"model.encoder": "resnet", "model.width": 64, "data.standardize": False}
-    helpers.train(helpers.tiny(changes), tmp_path)
+    changes |= {"data.path": omniglot_zips, "evaluators": ("icl",), "eval_sequences": 4}
+    helpers.train(emergent_icl.get_config("small", changes), tmp_path)
     heir = emergent_icl.load(tmp_path)
     encoder = {name: module for name, module in heir.params.items() if name.startswith("encoder")}
     assert sum(a.size for module in encoder.values() for a in module.values()) == 22_176
