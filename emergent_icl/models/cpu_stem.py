@@ -20,6 +20,7 @@ from emergent_icl.models.layers import BatchNorm, wide
 
 _CHUNK_PIXELS = 16 * 21 * 21
 _CHUNK_IMAGES = 4  # Large images still come this many at a time: fewer make rows too short.
+_STRIP = 24  # Pixels.
 _POOL = 3
 # A tap beyond the edge reads the nearest pixel. In this order, that pixel's own tap comes first.
 _CENTRE, *_AROUND = (4, 1, 3, 5, 7, 0, 2, 6, 8)
@@ -62,22 +63,29 @@ def _moments(
 def _patch_products(images: jax.Array, size: int) -> jax.Array:
     """Returns a matrix with the quadratic form of `patches @ patches.T`.
 
-    Two pixels meet in many patches, so it is cheaper to multiply each row of the images by itself
-    and by the rows below, and then add up the pairs of pixels that each pair of taps sees.
+    Two pixels meet in many patches, so it is cheaper to multiply each row of a strip of the images
+    by itself and by the rows below, and then add up the pairs of pixels that two taps see.
     """
     count, height, width, channels = images.shape
-    x = images.reshape(count, -1).T.reshape(height, -1, count)
-    x = jnp.pad(x, ((0, size - 1), (0, 0), (0, 0)))
     columns = cpu_ops.tap_places(width, size, 2)
     nearest = columns.clip(0, width - 1)
-    pairs = nearest[:, None] * width + nearest  # [taps, taps, windows]
     inside = (columns == nearest)[:, None] & (columns == nearest)
+    side = min(width, _STRIP)
+    stride = _STRIP - size + 1  # Strips overlap, so that each window lies within one.
+    strip = nearest[0] // stride
+    within = nearest - strip * stride
+    pairs = (strip * side + within[:, None]) * side + within  # [taps, taps, windows]
+    strips = np.arange(strip[-1] + 1)[:, None, None] * stride + np.arange(side)
+    pixels = np.arange(height + size - 1)[:, None] * width + strips.clip(0, width - 1)
+    table = jnp.pad(images.reshape(count, -1).T, ((0, (size - 1) * width * channels), (0, 0)))
+    x = view(take(view(table, -1, channels * count), pixels), *pixels.shape[:2], -1, count)
 
     def along(row: jax.Array) -> jax.Array:
         """Gives [lower tap's column, upper tap's column, gap, lower channel, upper channel]."""
-        band = jax.lax.dynamic_slice_in_dim(x, row, size)
-        products = jnp.inner(band, band[0]).reshape(size, width, channels, width, channels)
-        products = products.transpose(1, 3, 0, 2, 4).reshape(width * width, -1)
+        band = jax.lax.dynamic_slice_in_dim(x, row, size, 1)
+        products = band.reshape(len(x), -1, count) @ band[:, 0].mT
+        products = products.reshape(len(x), size, side, channels, side, channels)
+        products = products.transpose(0, 2, 4, 1, 3, 5).reshape(-1, size * channels**2)
         seen = jnp.where(inside[..., None], take(products, pairs).reshape(*pairs.shape, -1), 0)
         return seen.sum(2).reshape(size, size, size, channels, channels)
 
