@@ -2,11 +2,12 @@
 
     export EMERGENT_ICL_WIKITEXT=data/wikitext  # A folder with the validation and test .txt files.
     emergent-icl train --config=text --workdir=runs/text
-    emergent-icl sweep --config=text --sweep=shuffling --workdir=runs/shuffling
+    emergent-icl sweep --config=text --sweep=corpora --workdir=runs/corpora
 
-docs/tokens.md has the results.
+docs/tokens.md has the results, and says how to make the corpora.
 """
 
+import itertools
 import os
 
 from ml_collections import ConfigDict
@@ -59,5 +60,36 @@ SWEEPS["shuffling"] = Sweep(
         Check("text/in_context_score", "shuffled words", "real", margin=0.01),
         Check("text/in_context_score", "shuffled runs of 8", "real", margin=0.01),
         Check("repeats/loss", "shuffled words", "real"),
+    ],
+)
+
+_CORPORA = ("wikitext", "perl", "python")  # From the least bursty to the most.
+SWEEPS["corpora"] = Sweep(
+    [
+        Point(name + suffix, {"data.path": f"corpora/{name}.txt", "data.shuffle": run})
+        for name in _CORPORA
+        for suffix, run in (("", 0), (", shuffled", 1))
+    ],
+    base={
+        "steps": 2_000,
+        "evaluators": ("text",),
+        "eval_sequences": 4_000,
+        "eval_every": 1_000,
+        "data.unit": "bare_words",
+        "model.attention_only": True,
+    },
+    recipe="text",
+    title="Three texts and their shuffled selves, tested on real held-out text",
+    axis="Training text",
+    show=("text/repeat_gain", "text/in_context_score"),
+    bars=True,
+    claim="A model finds a rare word easier once it has been shown, if it was trained on text in "
+    "its real order, and the more so the burstier that is.",
+    checks=[
+        *(Check("text/repeat_gain", name, f"{name}, shuffled", margin=0) for name in _CORPORA),
+        *(
+            Check("text/repeat_gain", more, less, margin=0)
+            for less, more in itertools.pairwise(_CORPORA)
+        ),
     ],
 )

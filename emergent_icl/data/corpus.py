@@ -1,9 +1,11 @@
 """A text as tokens: its split into training and holdout, its skew and its burstiness."""
 
+import collections
 import dataclasses
 import functools
 import hashlib
 import io
+import itertools
 import math
 import re
 import unicodedata
@@ -19,12 +21,12 @@ from emergent_icl.storage import files
 WINDOW = 128  # How far back `burstiness` looks.
 _SLOPE_RANKS = 1_000
 _JOINERS = "\u200c\u200d"  # Part of the spelling in Persian and in Indian scripts.
-_INVISIBLE = dict.fromkeys(map(ord, "\u00ad\u2060\ufeff"))  # Say only where a line may break.
+_INVISIBLE = "\u00ad\u2060\ufeff"  # Say only where a line may break.
 
 
 def words(text: str) -> Iterator[str]:
     """Whatever stands between spaces. It suits text that is already tokenised."""
-    return (match[0] for match in re.finditer(r"\S+", text))
+    return map(re.Match.group, re.finditer(r"\S+", text))
 
 
 def bare_words(text: str) -> Iterator[str]:
@@ -33,10 +35,10 @@ def bare_words(text: str) -> Iterator[str]:
     >>> list(bare_words("the cat’s hat, 2 'mats'."))
     ['the', "cat's", 'hat', 'mats']
     """
-    text = text.replace("’", "'")
-    outside = (c for c in set(text) - {"'", *_JOINERS} if unicodedata.category(c)[0] not in "LM")
-    spaced = text.translate(dict.fromkeys(map(ord, outside), " "))
-    return filter(None, (word.strip(f"'{_JOINERS}") for word in words(spaced)))
+    found = (c for c in set(text) if unicodedata.category(c)[0] in "LM")
+    run = f"[a{''.join(found)}]+"
+    matches = re.finditer(f"{run}(?:['{_JOINERS}]+{run})*", text.replace("’", "'"))
+    return map(re.Match.group, matches)
 
 
 UNITS: dict[str, Callable[[str], Iterable[str]]] = {
@@ -64,7 +66,7 @@ def split(text: str, unit: str, fold_case: bool = False) -> Iterable[str]:
     if unit == "characters":
         return text
     if not fold_case:
-        return UNITS[unit](text.translate(_INVISIBLE).lower())
+        return UNITS[unit](re.sub(f"[{_INVISIBLE}]", "", text).lower())
     if unit == "bare_words":
         text = re.sub(f"[{_JOINERS}]", " ", text)
     return UNITS[unit](text.casefold())
@@ -112,10 +114,10 @@ class Corpus:
 
     @classmethod
     def load(cls, data: ConfigDict) -> "Corpus":
-        numbers: dict[str, int] = {}
+        numbers: dict[str, int] = collections.defaultdict(itertools.count().__next__)
         text = "\n".join(read(path).strip() for path in _files(data.path))
         units = split(text, data.unit, data.fold_case)
-        tokens = np.fromiter((numbers.setdefault(u, len(numbers)) for u in units), np.int32)
+        tokens = np.fromiter(map(numbers.__getitem__, units), np.int32)
         require(numbers, f"data.path={data.path} holds no {data.unit}.")
         held = _held(len(tokens), data)
         order = np.argsort(-np.bincount(tokens[~held], minlength=len(numbers)), kind="stable")

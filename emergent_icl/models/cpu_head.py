@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from emergent_icl.models.cpu_layers import outer, view
+from emergent_icl.models.cpu_layers import outer, transposed, view
 
 _LOGITS = 2**19  # At a time.
 _FEWEST = 256  # Rows at a time, since each chunk also reads the whole table.
@@ -41,7 +41,7 @@ def _with_gradient(states: Any, table: Any, bias: Any, labels: Any, weights: Any
     sums = jnp.zeros((width + 1, len(table)), states.dtype)
     sums, found = jax.lax.scan(add, sums, jax.tree.map(chunks, (states, labels, weights)))
     losses, of_states = found[0].ravel()[:rows], found[1].reshape(-1, width)[:rows]
-    return (losses * weights).sum(), (of_states, sums[:-1].T, sums[-1], None, losses)
+    return (losses * weights).sum(), (of_states, transposed(sums[:-1]), sums[-1], None, losses)
 
 
 cross_entropy.defvjp(_with_gradient, lambda found, by: jax.tree.map(lambda x: by * x, found))

@@ -35,6 +35,12 @@ def divisor(number: int, most: int) -> int:
     return max(part for part in range(1, min(number, max(most, 1)) + 1) if number % part == 0)
 
 
+def transposed(x: jax.Array) -> jax.Array:
+    """Returns `x.T`. Long rows are first cut into tiles, which stay in cache."""
+    tiles = view(x, len(x), -1, divisor(x.shape[1], LANES)).swapaxes(0, 1)
+    return view(view(tiles).mT, -1, len(x))
+
+
 def outer(x: jax.Array, y: jax.Array) -> jax.Array:
     """Returns `x.mT @ y`, by really transposing the narrower of the two."""
     if x.shape[-1] > y.shape[-1]:

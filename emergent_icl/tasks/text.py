@@ -175,12 +175,9 @@ class Text(Stream):
         losses, counted = measured["loss"], np.array(self.targets(batch, False).weights, bool)
         kinds, more = {"loss": counted}, {}
         if batch.scored.all():  # Running text.
-            stream = np.hstack([batch.tokens[:, :1], batch.targets])
-            places = np.broadcast_to(np.arange(stream.shape[1]), stream.shape)
-            shown = (per_class(places, stream) < places)[:, 1:]
-            rare = batch.targets > self.data.common_classes
+            shown, rare = _shown(batch), batch.targets > self.data.common_classes
             kinds |= {"rare.shown": rare & shown, "rare.new": rare & ~shown}
-            more = _in_context(losses, counted, batch) | _by_position(losses, counted)
+            more = _in_context(losses, counted, rare, batch) | _by_position(losses, counted)
         scores = {kind: Score.over(losses, where) for kind, where in kinds.items()} | more
         scores |= {f"{kind}@unigram": Score.over(batch.unigram, w) for kind, w in kinds.items()}
         return {key: score for key, score in scores.items() if score.count.any()}
@@ -193,18 +190,29 @@ def _fingerprint(text: Corpus, size: int) -> str:
     return hashlib.sha256(text.digest + str(size).encode()).hexdigest()
 
 
-def _in_context(losses: np.ndarray, counted: np.ndarray, batch: Batch) -> dict[str, Score]:
-    """The loss late in the context less the loss early (Olsson et al. 2022), on the same tokens.
+def _shown(batch: Batch) -> np.ndarray:
+    """Says which targets have come before in their sequence."""
+    stream = np.hstack([batch.tokens[:, :1], batch.targets])
+    places = np.broadcast_to(np.arange(stream.shape[1]), stream.shape)
+    return (per_class(places, stream) < places)[:, 1:]
 
-    The two windows of `held_out` share the score. Other sequences have none.
+
+def _in_context(losses: Any, counted: Any, rare: Any, batch: Batch) -> dict[str, Score]:
+    """Compares the same tokens late in one window of `held_out` and early in the next.
+
+    The two windows share each score. Other sequences have none.
     """
     (early, late), twos = _early_and_late(losses.shape[1]), len(losses) // 2
     first, second = np.arange(2 * twos).reshape(twos, 2).T
     if not twos or (batch.targets[first, late] != batch.targets[second, early]).any():
         return {}
-    gains = Score.over(losses[first, late] - losses[second, early], counted[first, late])
-    total, count = (np.pad(np.repeat(part, 2), (0, len(losses) % 2)) for part in gains)
-    return {"in_context_score": Score(total, count)}
+    shown, change = _shown(batch), losses[first, late] - losses[second, early]
+    shown_only_late = shown[first, late] & ~shown[second, early]
+    scores = {
+        "in_context_score": Score.over(change, counted[first, late]),
+        "repeat_gain": Score.over(-change, (counted & rare)[first, late] & shown_only_late),
+    }
+    return jax.tree.map(lambda part: np.pad(np.repeat(part, 2), (0, len(losses) % 2)), scores)
 
 
 def _by_position(losses: np.ndarray, counted: np.ndarray) -> dict[str, Score]:

@@ -56,11 +56,13 @@ class Scorer:
         scores = {}
         for exam, batch in zip(exams, batches):
             if extra:
-                size = min(self._sequences_per_call(batch, 8), _MAX_HOOKED_SEQUENCES)
+                size = min(self._sequences_per_call(batch, 32), _MAX_HOOKED_SEQUENCES)
                 parts = [self.measure(weights, constants, b, extra) for b in chunks(batch, size)]
                 measured = joined(parts)
             else:
-                size = min(self._sequences_per_call(batch, 1), _MAX_SEQUENCES)
+                # A CPU maps larger scratch memory anew at each call, which takes as long again.
+                allowance = 1 if self.devices.platform == "cpu" else 4
+                size = min(self._sequences_per_call(batch, allowance), _MAX_SEQUENCES)
                 call = functools.partial(self._measure, weights, constants)
                 measured = self.devices.map_rows(call, batch, size, between_calls)
             scores[exam.name] = self.scores(exam, *measured)
@@ -128,7 +130,7 @@ class Scorer:
         """Bounds the largest activation."""
         sizes = self.model.layout.sizes()
         sizes[f"{ENCODER}input"] = 0 if "encoded" in batch else 4 * sizes.get(f"{ENCODER}input", 0)
-        return max(1, 4 * allowance * _MAX_VALUES // max(sizes.values()))
+        return max(1, allowance * _MAX_VALUES // max(sizes.values()))
 
     def scores(
         self, exam: Exam, measured: Batch, own: Batch, weights: np.ndarray
