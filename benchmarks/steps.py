@@ -55,6 +55,8 @@ def table(
     for name, case in cases.items():
         config = emergent_icl.get_config(case.config, case.changes)
         changes = case.changes | {"evaluators": (), "eval_every": case.turn, "steps": 10**6}
+        if config.optimizer.decay_steps:
+            changes["optimizer.decay_steps"] = changes["steps"]
         with tempfile.TemporaryDirectory() as scratch:
             changes |= processes.data(case.config, scratch) | {"checkpoint_every": 10**6}
             ours = [

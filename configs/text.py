@@ -81,7 +81,7 @@ SWEEPS["corpora"] = Sweep(
     recipe="text",
     title="Three texts and their shuffled selves, tested on real held-out text",
     axis="Training text",
-    show=("text/repeat_gain", "text/in_context_score"),
+    show=("text/repeat_gain",),
     bars=True,
     claim="A model finds a rare word easier once it has been shown, if it was trained on text in "
     "its real order, and the more so the burstier that is.",

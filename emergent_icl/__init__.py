@@ -20,27 +20,7 @@ if TYPE_CHECKING:
     from emergent_icl.training.optimizer import OPTIMIZERS, SCHEDULES
     from emergent_icl.training.step import INTERVENTIONS
 
-__version__ = "0.3.0"
-__all__ = [
-    "CALLBACKS",
-    "HOOKS",
-    "INTERVENTIONS",
-    "LOSSES",
-    "METRICS",
-    "OPTIMIZERS",
-    "SCHEDULES",
-    "DivergedError",
-    "Experiment",
-    "Run",
-    "Samples",
-    "UserError",
-    "declare",
-    "get_config",
-    "heat_map",
-    "load",
-    "pretrained",
-    "table",
-]
+__version__ = "0.3.1"
 
 # In a checkout, the `configs` and `launch` subpackages lie beside this package.
 _ROOT = pathlib.Path(__file__).resolve().parent.parent
@@ -69,6 +49,7 @@ _HOMES = {
     "pretrained": "analysis.run",
     "table": "analysis.report.frames",
 }
+__all__ = ["DivergedError", "UserError", *_HOMES]
 
 
 def __getattr__(name: str) -> Any:

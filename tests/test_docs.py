@@ -63,7 +63,9 @@ def test_a_study_plans_its_sweep_from_the_public_interface(name):
     for config in (stages.config_at(member.config, 10**6) for member in points):
         task = Pairs(config)
         task.dataset, model = Dataset.of(blank, config.data), Model(task)
-        digests = computation.of({0: (model, Scorer(model, Devices.each()[0]))}, [])["digests"]
+        digests = computation.of({0: (model, Scorer(model, Devices.each()[0], None))}, [])[
+            "digests"
+        ]
         computed.add((digests["training sequences"], digests["training step"]))
     assert len(computed) == len(points)
 

@@ -18,7 +18,7 @@ from emergent_icl.storage import cache, files
 from emergent_icl.tasks.forward import Model
 from emergent_icl.tasks.task import Task
 from emergent_icl.training import computation, configs
-from emergent_icl.training.devices import Devices
+from emergent_icl.training.devices import Devices, Stores
 from emergent_icl.training.evaluation import Scorer
 
 # The data settings that can change without changing what the model's outputs mean.
@@ -94,7 +94,8 @@ class Rebuilder:
 
     def _probe(self, values: dict[str, Any]) -> Probe:
         model = Model(self._task(values))
-        return Probe(Scorer(model, Devices.everything(model.task.config, every_host=False)))
+        devices = Devices.everything(model.task.config, every_host=False)
+        return Probe(Scorer(model, devices, Stores(devices)))
 
     def _checked(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         if not changes:

@@ -17,7 +17,7 @@ from emergent_icl.analysis.rebuilding import Rebuilder
 from emergent_icl.errors import require
 from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import Weights
-from emergent_icl.tasks import draws, objectives
+from emergent_icl.tasks import draws
 from emergent_icl.tasks.batch import Batch
 from emergent_icl.tasks.forward import PLAIN
 from emergent_icl.tasks.hooks import Hooks
@@ -45,9 +45,7 @@ class Snapshot:
         batch = self._asked(samples, None)
         model = self._rebuilder.probe(self._weights, self.step).model
         weights, mode = Weights(params, self._weights.norms), Mode(platform=PLAIN)
-        record = not objectives.is_shipped(model.task.config.loss)
-        outputs, targets, view, _ = model(weights, batch, self.step, mode, hooks, record)
-        total, count = objectives.loss(outputs, targets, view)
+        (total, count), _ = model.loss(weights, batch, self.step, mode, hooks)
         return total.sum() / count.sum()
 
     def predict(

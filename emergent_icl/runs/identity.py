@@ -13,7 +13,8 @@ from ml_collections import ConfigDict
 from emergent_icl.errors import UserError, require, tell
 
 Record = Mapping[str, Any]
-MODEL, STEP = "model", "training step"  # The parts that are programs. The others are draws.
+# The parts that are programs. The others are draws.
+MODEL, STEP, SCORING = _PROGRAMS = "model", "training step", "scoring"
 
 
 def part_name(part: str, start: int) -> str:
@@ -61,6 +62,6 @@ def _changed(first: Record, second: Record) -> dict[str, bool]:
     found = {}
     for part, digest in first["digests"].items():
         if second["digests"].get(part, digest) != digest:
-            bases = ["under"] if part.startswith((MODEL, STEP)) else ["streams", "draws"]
+            bases = ["under"] if part.startswith(_PROGRAMS) else ["streams", "draws"]
             found[part] = all(first.get(basis) == second.get(basis) for basis in bases)
     return found

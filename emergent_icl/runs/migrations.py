@@ -76,7 +76,12 @@ def continued(given: ConfigDict, kept: Mapping[str, Any]) -> ConfigDict:
 def record(old: Record, saved: Mapping[str, Any]) -> Record:
     """Brings run.json up to date. Its `kept` are the former defaults that the run goes on with."""
     if old["emergent_icl_format"] == FORMAT:
-        return old
+        digests = old["computation"]["digests"]
+        if identity.SCORING in digests:
+            return old
+        # That of 0.3.0's step could depend on the seed, which kept a point's runs apart.
+        sound = {part: d for part, d in digests.items() if not part.startswith(identity.STEP)}
+        return old | {"computation": old["computation"] | {"digests": sound}}
     new = {**old, "emergent_icl_format": FORMAT, "kept": former_defaults(saved)}
     new["began"] = old["emergent_icl_format"]
     values = settings.flatten(saved)

@@ -16,25 +16,3 @@ from emergent_icl.settings.values import (
     restored,
     unchosen,
 )
-
-__all__ = [
-    "SETTINGS",
-    "If",
-    "catalog",
-    "changed",
-    "check_ranges",
-    "chosen",
-    "complete",
-    "components",
-    "declare",
-    "defaults",
-    "differences",
-    "flatten",
-    "has_ties",
-    "offer",
-    "reads",
-    "require_setting",
-    "resolved",
-    "restored",
-    "unchosen",
-]

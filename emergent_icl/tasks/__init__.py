@@ -13,8 +13,6 @@ from emergent_icl.tasks.regression import Regression
 from emergent_icl.tasks.task import Task
 from emergent_icl.tasks.text import Text
 
-__all__ = ["TASKS", "Batch", "Score", "Targets", "Task", "of"]
-
 TASKS: dict[str, type[Task]] = {
     "pairs": Pairs,
     "markov": Markov,

@@ -21,7 +21,7 @@ from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import ENCODER, Weights
 from emergent_icl.settings.catalog.model import MODULES
 from emergent_icl.tasks import draws, hooks, objectives
-from emergent_icl.tasks.batch import LAST, Batch, Targets
+from emergent_icl.tasks.batch import LAST, Batch, Score, Targets
 from emergent_icl.tasks.hooks import Hooks, View
 from emergent_icl.tasks.pairs.task import Pairs
 from emergent_icl.tasks.streams import Stream
@@ -92,6 +92,14 @@ class Model:
             hint = suggestion(name, view.activations)
             require(name in view.activations, f"This model has no activation {name!r}.{hint}")
         return Pass(outputs, targets, view, norms)
+
+    def loss(
+        self, weights: Weights, batch: Batch, step: Any, mode: Mode, extra: Hooks | None = None
+    ) -> tuple[Score, hk.State]:
+        """Returns the run's loss on each sequence, and batch norm's new statistics."""
+        record = not objectives.is_shipped(self.task.config.loss)  # It may look at activations.
+        done = self(weights, batch, step, mode, extra, record)
+        return objectives.loss(done.outputs, done.targets, done.view), done.norms
 
     def init(self, key: jax.Array, batch: Batch, mode: Mode) -> Weights:
         """It takes a training pass, in which every layer makes its state."""

@@ -12,7 +12,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from ml_collections import ConfigDict
 
 from emergent_icl.errors import LeftOutError, require
 from emergent_icl.models import ends
@@ -168,8 +167,6 @@ def task_type(
     train: Sampler,
     evaluators: Mapping[str, Sampler] | None = None,
     *,
-    reads: Collection[str] = (),
-    check: Callable[[ConfigDict], None] = lambda config: None,
     task: type[Stream] = Stream,
 ) -> type[Stream]:
     """Makes an entry of `TASKS`.
@@ -177,18 +174,6 @@ def task_type(
     Args:
       train: Draws training sequences, and by default the evaluator that has the task's name.
       evaluators: Further samplers, by name.
-      reads: The package's settings that it reads, beside `data.vocabulary` and `data.length`.
-      check: Refuses settings that cannot work.
-      task: A subclass, to load data or to report other measures.
+      task: A subclass, to load data, check settings or report other measures.
     """
-    base: Any = task
-
-    class Own(base):
-        samplers: ClassVar = {**(evaluators or {}), "train": train}
-
-        def check(self) -> None:
-            super().check()
-            check(self.config)
-
-    Own.reads = (*task.reads, *reads)
-    return Own
+    return type("Own", (task,), {"samplers": {**(evaluators or {}), "train": train}})

@@ -155,8 +155,8 @@ class Text(Stream):
         """Training needs unknown words, for their share of the probability. They test no skill."""
         if training or self.data.score_unknown:
             return super().targets(batch, training)
-        names = self.recorded["names"]
-        known = (batch.targets > 0) & (batch.targets != (names.index(_UNK) if _UNK in names else 0))
+        names, unk = self.recorded["names"], "".join(corpus.split(_UNK, self.data.unit))
+        known = (batch.targets > 0) & (batch.targets != (names.index(unk) if unk in names else 0))
         return super().targets(batch.replace(scored=batch.scored & known), training)
 
     def references(self, name: str, batch: Batch) -> Mapping[str, np.ndarray]:
@@ -175,7 +175,7 @@ class Text(Stream):
         losses, counted = measured["loss"], np.array(self.targets(batch, False).weights, bool)
         kinds, more = {"loss": counted}, {}
         if batch.scored.all():  # Running text.
-            shown, rare = _shown(batch), batch.targets > self.data.common_classes
+            shown, rare = _shown(batch), counted & (batch.targets > self.data.common_classes)
             kinds |= {"rare.shown": rare & shown, "rare.new": rare & ~shown}
             more = _in_context(losses, counted, rare, batch) | _by_position(losses, counted)
         scores = {kind: Score.over(losses, where) for kind, where in kinds.items()} | more
@@ -210,7 +210,7 @@ def _in_context(losses: Any, counted: Any, rare: Any, batch: Batch) -> dict[str,
     shown_only_late = shown[first, late] & ~shown[second, early]
     scores = {
         "in_context_score": Score.over(change, counted[first, late]),
-        "repeat_gain": Score.over(-change, (counted & rare)[first, late] & shown_only_late),
+        "repeat_gain": Score.over(-change, rare[first, late] & shown_only_late),
     }
     return jax.tree.map(lambda part: np.pad(np.repeat(part, 2), (0, len(losses) % 2)), scores)
 

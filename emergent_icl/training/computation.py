@@ -20,7 +20,7 @@ import emergent_icl
 from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import Weights
 from emergent_icl.runs import migrations
-from emergent_icl.runs.identity import MODEL, STEP, part_name
+from emergent_icl.runs.identity import MODEL, SCORING, STEP, part_name
 from emergent_icl.tasks import draws
 from emergent_icl.tasks.batch import Batch
 from emergent_icl.tasks.draws import BLOCK_STEPS, Exam
@@ -38,8 +38,25 @@ def of(stages: Mapping[int, tuple[Model, Scorer]], exams: Sequence[Exam], former
 
     `former` is how many sequences an earlier format drew, to compare with a run of that.
     """
-    first, digests = stages[0][0], {}
-    task, count = first.task, former or max(64, _TOKENS // first.layout.activations["tokens"][0])
+    first = stages[0][0]
+    count = former or max(64, _TOKENS // first.layout.activations["tokens"][0])
+    digests = of_samplers(stages, exams, count, bool(former))
+    shown = first.task.show(first.example).batch
+    example = {name: _type(array) for name, array in vars(shown).items()}
+    # A run's own evaluators would make these depend on its seed.
+    asked = [Exam.of(first.task, e.name, draws.probe(first.task, e.name, 64)) for e in exams[:1]]
+    for start, (model, scorer) in stages.items():
+        digests[part_name(MODEL, start)] = _forward(scorer.model, first.layout.shapes, example)
+        step, scoring = _training(model, scorer, asked)
+        digests |= {part_name(STEP, start): step, part_name(SCORING, start): scoring}
+    under = {"under": _environment(), "streams": _streams()}
+    return {**under, "draws": count, "example": example, "digests": digests}
+
+
+def of_samplers(
+    stages: Mapping[int, tuple[Model, Scorer]], exams: Sequence[Exam], count: int, former: bool
+) -> dict[str, str]:
+    task, digests = stages[0][0].task, {}
     for name in (exam.name for exam in exams):
         drawn = draws.probe(task, name, count // 8 + 1)
         asked = Exam.of(task, name, drawn).batch
@@ -48,14 +65,10 @@ def of(stages: Mapping[int, tuple[Model, Scorer]], exams: Sequence[Exam], former
         digests[f"evaluator {name}"] = _digest((drawn, exact, task.chance(name, asked)))
         if former:
             digests[f"{migrations.ASKED} {name}"] = _digest(migrations.asked(task, name, drawn))
-    example = {name: _type(array) for name, array in vars(task.show(first.example).batch).items()}
-    for start, (model, scorer) in stages.items():
+    for start, (model, _) in stages.items():
         sequences = draws.probe(model.task, "train", count)
         digests[part_name("training sequences", start)] = _digest(sequences)
-        digests[part_name(MODEL, start)] = _forward(scorer.model, first.layout.shapes, example)
-        digests[part_name(STEP, start)] = _training(model, scorer, exams)
-    under = {"under": _environment(), "streams": _streams()}
-    return {**under, "draws": count, "example": example, "digests": digests}
+    return digests
 
 
 def of_loaded(model: Model, weights: Weights, start: int, saved: Mapping[str, Any]) -> Any:
@@ -75,8 +88,8 @@ def _forward(model: Model, weights: Weights, example: Mapping[str, Any]) -> str:
     return _trace(forward, weights, Batch(**arrays), 0)[0]
 
 
-def _training(model: Model, scorer: Scorer, exams: Sequence[Exam]) -> str:
-    """Covers the initial weights, the schedule, the step and the scoring."""
+def _training(model: Model, scorer: Scorer, exams: Sequence[Exam]) -> tuple[str, str]:
+    """Digests the first weights, schedule, step and measures, and then the scores made of those."""
     trainer, config = Trainer(model, platform=PLAIN), model.task.config
 
     def everything(seed: Any, batch: Batch, store: Any, step: Any, asked: list[Batch]) -> Any:
@@ -87,14 +100,18 @@ def _training(model: Model, scorer: Scorer, exams: Sequence[Exam]) -> str:
             scorer.measure(state.weights, (store, step), one, None, PLAIN) for one in asked
         ]
 
-    asked = [exam.batch.rows(np.zeros(2, int)) for exam in exams[:1]]
+    asked = [jax.tree.map(_exact, exam.batch) for exam in exams]
     batch = draws.probe(model.task, "train", config.batch_size)
     program, (_, measures) = _trace(everything, 0, batch, model.store, 0, asked)
     reported = [
         scorer.scores(Exam(exam.name, one), *jax.tree.map(_ramp, measured))
         for exam, one, measured in zip(exams, asked, measures)
     ]
-    return _digest([program, jax.tree.map(np.float32, reported)])
+    return program, _digest(jax.tree.map(np.float32, reported))
+
+
+def _exact(array: np.ndarray) -> np.ndarray:
+    return _ramp(array) if array.dtype.kind == "f" else array
 
 
 def _ramp(like: Any) -> np.ndarray:

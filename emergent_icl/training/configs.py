@@ -75,6 +75,7 @@ def check(config: ConfigDict) -> None:
             optimizer.check(staged)
         except UserError as error:
             raise UserError(f"The stage at step {start}: {error}" if start else error) from None
+    optimizer.check_end(stages.config_at(config, config.steps))
 
 
 def unread(runs: Sequence[ConfigDict]) -> dict[str, str]:

@@ -113,12 +113,6 @@ class Devices:
         mesh = jax.sharding.Mesh(np.array(self.local), (_AXIS,))
         return jax.device_put(tree, jax.NamedSharding(mesh, jax.P()))
 
-    def replicate_constant(self, tree: T) -> T:
-        """`replicate` for arrays that never change. CPU devices share one copy, once aligned."""
-        if self.platform == "cpu":
-            tree = jax.device_get(jax.device_put(tree, self.local[0]))
-        return self.replicate(tree)
-
     def split(self, tree: T, axis: int = 0) -> T:
         """Deals this host's rows, which lie along `axis`, to its devices."""
         return jax.tree.map(lambda array: np.stack(np.split(array, len(self.local), axis)), tree)
@@ -187,6 +181,25 @@ class Devices:
         if "error" in reply:
             raise failure or (UserError if reply["mistake"] else OSError)(reply["error"])
         return reply["result"]
+
+
+class Stores:
+    """Puts tasks' stores on the devices. An array that several have goes there once."""
+
+    def __init__(self, devices: Devices) -> None:
+        self._devices = devices
+        self._placed: dict[int, tuple[Any, Any]] = {}  # Holding an array keeps its id its own.
+
+    def __call__(self, store: T) -> T:
+        return jax.tree.map(self._place, store)
+
+    def _place(self, array: Any) -> Any:
+        if id(array) not in self._placed:
+            aligned = array
+            if self._devices.platform == "cpu":  # Its devices share one copy, once that is aligned.
+                aligned = jax.device_get(jax.device_put(array, self._devices.local[0]))
+            self._placed[id(array)] = array, self._devices.replicate(aligned)
+        return self._placed[id(array)][1]
 
 
 def _on_one_device(function: Callable[[Any, Any, Any], Any], update: bool, device: Any) -> Any:

@@ -19,7 +19,7 @@ from emergent_icl.tasks.batch import Batch, Score, joined
 from emergent_icl.tasks.draws import Exam
 from emergent_icl.tasks.forward import Model
 from emergent_icl.tasks.hooks import Hooks
-from emergent_icl.training.devices import Devices
+from emergent_icl.training.devices import Devices, Stores
 
 # Per device and call.
 _MAX_VALUES = 2**21
@@ -36,7 +36,7 @@ class Scorer:
 
     model: Model
     devices: Devices
-    placed: Callable[[], Any] | None = None  # Returns the model's store, if the devices have it.
+    stores: Stores
 
     def __post_init__(self) -> None:
         self._encode = self.devices.parallel(self.model.encode)
@@ -51,7 +51,8 @@ class Scorer:
         between_calls: Callable[[], None] = lambda: None,
     ) -> Scores:
         """`extra` hooks run uncompiled, so that they may be any Python and cost no compilation."""
-        constants, names = (self._store, np.int32(step)), [name for name, _ in hooks.listed(extra)]
+        constants = self.stores(self.model.store), np.int32(step)
+        names = [name for name, _ in hooks.listed(extra)]
         batches = self.encoded(weights, [exam.batch for exam in exams], names, between_calls)
         scores = {}
         for exam, batch in zip(exams, batches):
@@ -115,16 +116,12 @@ class Scorer:
             return batches
         size = min(_MAX_ITEMS, max(1, _MAX_VALUES // distinct.values))
         padded = 1 << (len(distinct.items) - 1).bit_length()  # Few sizes, so as to compile seldom.
-        store = None if "items" in distinct.items else self._store
+        store = None if "items" in distinct.items else self.stores(self.model.store)
         call = functools.partial(self._encode, weights, store)
         size = min(size, math.ceil(padded / self.devices.count))
         table = self.devices.map_rows(call, distinct.items, size, between_calls, exactly=True)[:, 0]
         places = np.split(distinct.places, np.cumsum([len(batch) for batch in batches])[:-1])
         return [batch.replace(encoded=table[at]) for batch, at in zip(batches, places)]
-
-    @functools.cached_property
-    def _store(self) -> Any:
-        return self.placed() if self.placed else self.devices.replicate_constant(self.model.store)
 
     def _sequences_per_call(self, batch: Batch, allowance: int) -> int:
         """Bounds the largest activation."""

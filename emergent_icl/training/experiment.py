@@ -48,8 +48,6 @@ class Experiment:
       state: The weights and the optimiser, on the devices, once `run` has begun.
       step: How many steps are done.
       metrics: One row for each evaluation so far.
-      input_seconds: How long training has waited for its batches.
-      step_seconds: How long it has spent on its steps.
     """
 
     state: State
@@ -80,7 +78,6 @@ class Experiment:
         self._timetable, self._has_weights = Timetable(config), False
         self.metrics: list[Row] = []
         self.step = self._saved_step = 0
-        self.input_seconds = self.step_seconds = 0.0
 
     def run(
         self,
@@ -178,10 +175,8 @@ class Experiment:
             stage = self._enter(self.setup.stage(self.step + 1))
             stream, block = blocks(self.step), None
             while self.setup.stage(self.step + 1) is stage:
-                began = time.monotonic()
                 if block is None or self.step % BLOCK_STEPS == 0:
                     block = devices.split(next(stream), axis=1)
-                self.input_seconds += time.monotonic() - began
                 until = self._timetable.next_stop(self.step, microseconds)
                 began, count = time.monotonic(), until - self.step
                 if self._timetable.evaluation_is_due(self.step):  # Its row has taken the sum.
@@ -192,7 +187,6 @@ class Experiment:
                 if not math.isfinite(loss):
                     raise DivergedError(f"the loss is {loss}")
                 seconds = time.monotonic() - began
-                self.step_seconds += seconds
                 microseconds = devices.largest(math.ceil(min(1e6 * seconds / count, 1e9)))
                 yield count
 

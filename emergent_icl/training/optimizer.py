@@ -100,13 +100,16 @@ def _decaying(shape: Callable[[Any], Any], stable: float = 0.0) -> Any:
     return _warmed_up(share, "optimizer.decay_steps")
 
 
+_DECAYING = {
+    "cosine": _decaying(lambda left: (1 - jnp.cos(jnp.pi * left)) / 2),
+    "linear": _decaying(lambda left: left),
+    "warmup_stable_decay": _decaying(lambda left: left, stable=0.8),
+}
 # None depends on `steps`, so an extended run equals one that was longer from the start.
 SCHEDULES: dict[str, Callable[[ConfigDict], optax.Schedule]] = {
     "inverse_sqrt": _warmed_up(lambda _, done, warmth: jax.lax.rsqrt(warmth)),
     "constant": _warmed_up(lambda *_: 1.0),
-    "cosine": _decaying(lambda left: (1 - jnp.cos(jnp.pi * left)) / 2),
-    "linear": _decaying(lambda left: left),
-    "warmup_stable_decay": _decaying(lambda left: left, stable=0.8),
+    **_DECAYING,
 }
 settings.offer("optimizer.name", OPTIMIZERS)
 settings.offer("optimizer.schedule", SCHEDULES)
@@ -184,6 +187,17 @@ def check(config: ConfigDict) -> None:
             f"optimizer.module_rates={chosen.module_rates} must hold (module, factor) pairs with "
             f"factors above 0, such as ((labels, 0.1),). The modules are: {', '.join(MODULES)}.",
         )
+
+
+def check_end(last: ConfigDict) -> None:
+    """`last` has the settings of the run's last step."""
+    chosen = last.optimizer
+    require(
+        chosen.schedule not in _DECAYING or last.steps <= chosen.decay_steps,
+        f"The rate is 0 after optimizer.decay_steps={chosen.decay_steps}, so nothing would be "
+        f"learned from there to steps={last.steps}. Raise decay_steps too, or to extend a run, "
+        "change it or the schedule in a stage.",
+    )
 
 
 def check_modules(config: ConfigDict, layout: Layout) -> None:

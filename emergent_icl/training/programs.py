@@ -19,7 +19,7 @@ from emergent_icl.tasks.batch import Batch
 from emergent_icl.tasks.draws import BLOCK_STEPS
 from emergent_icl.tasks.forward import Model
 from emergent_icl.training import optimizer
-from emergent_icl.training.devices import Devices
+from emergent_icl.training.devices import Devices, Stores
 from emergent_icl.training.step import Constants, State, Trainer
 
 
@@ -27,6 +27,7 @@ from emergent_icl.training.step import Constants, State, Trainer
 class Programs:
     model: Model
     devices: Devices
+    stores: Stores
 
     def __post_init__(self) -> None:
         cache.cache_compilation()
@@ -49,15 +50,12 @@ class Programs:
             f"optimizer.schedule={self._config.optimizer.schedule} gives a rate that is below 0, "
             f"or no number, by step {until}.",
         )
-        return self._advance(state, Constants(self.store, seed, rates, np.int32(until)), block)
+        constants = Constants(self.stores(self.model.store), seed, rates, np.int32(until))
+        return self._advance(state, constants, block)
 
     @functools.cached_property
     def shapes(self) -> State:
         return jax.eval_shape(self.trainer.start, self.model.layout.shapes)
-
-    @functools.cached_property
-    def store(self) -> Any:
-        return self.devices.replicate_constant(self.model.store)
 
     def _small(self, function: Any) -> Any:
         """Compiles what is not worth optimising, to run on one device and return NumPy arrays."""

@@ -49,9 +49,8 @@ class Setup:
             f"batch_size={config.batch_size} must be a multiple of the {on.count} devices.",
         )
         with naming_users_code():
-            first = _model(config, on, memo)
-            programs = Programs(first, on)
-            staged = {0: Stage(programs, Scorer(first, on, lambda: programs.store))}
+            first, stores = _model(config, on, memo), devices.Stores(on)
+            staged = {0: Stage(Programs(first, on, stores), Scorer(first, on, stores))}
             for start, later in list(stages.configs(config).items())[1:]:
                 try:
                     model = _model(later, on, memo)
@@ -59,7 +58,8 @@ class Setup:
                 except UserError as error:
                     raise UserError(f"The stage at step {start}: {error}") from None
                 examiner = tasks.of(stages.config_at(config, start + 1, examining=True), memo)
-                staged[start] = Stage(Programs(model, on), Scorer(Model(examiner), on))
+                scorer = Scorer(Model(examiner), on, stores)
+                staged[start] = Stage(Programs(model, on, stores), scorer)
             return cls(staged, draws.exams(first.task, config.eval_sequences, under_way))
 
     @property
@@ -94,19 +94,25 @@ class Setup:
         """Making it runs every function of the user's that training will."""
         made = self._computation()
         if reading.has_users_code(self.model.task.config):
-            for part, digest in self._computation()["digests"].items():
-                require(
-                    digest == made["digests"][part],
-                    f"This run's {part} changes from one call to the next, so it could not be "
-                    "repeated. Take randomness from the `rng` or the key that your function is "
-                    "given, not from np.random or random.",
-                )
+            again = self._computation()["digests"]
+        else:  # No setting is a choice among kinds of sequence, which may be the user's too.
+            again = computation.of_samplers(self._models, self.exams, made["draws"], False)
+        for part, digest in again.items():
+            require(
+                digest == made["digests"][part],
+                f"This run's {part} changes from one call to the next, so it could not be "
+                "repeated. Take randomness from the `rng` or the key that your function is "
+                "given, not from np.random or random.",
+            )
         return made
 
+    @property
+    def _models(self) -> dict[int, tuple[Model, Scorer]]:
+        return {start: (stage.model, stage.scorer) for start, stage in self.stages.items()}
+
     def _computation(self, former: int = 0) -> dict[str, Any]:
-        staged = {start: (stage.model, stage.scorer) for start, stage in self.stages.items()}
         with naming_users_code():
-            return computation.of(staged, self.exams, former)
+            return computation.of(self._models, self.exams, former)
 
 
 def _model(config: ConfigDict, on: Devices, memo: Memo) -> Model:

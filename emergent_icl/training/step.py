@@ -15,7 +15,7 @@ from emergent_icl.data import presentation
 from emergent_icl.errors import UserError, requiring
 from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import Weights
-from emergent_icl.tasks import hooks, objectives
+from emergent_icl.tasks import hooks
 from emergent_icl.tasks.batch import Batch, Targets
 from emergent_icl.tasks.draws import BLOCK_STEPS
 from emergent_icl.tasks.forward import Model
@@ -62,11 +62,9 @@ class Trainer:
 
     def loss(self, weights: Weights, batch: Batch, step: Any, store: Any) -> tuple[Any, hk.State]:
         """The mean of the run's loss over the task's targets, and batch norm's new statistics."""
-        # A user's may look at activations.
-        record = not objectives.is_shipped(self.model.task.config.loss)
-        done = self.model(self._held(weights), batch, step, self._mode(batch, store), record=record)
-        total, count = objectives.loss(done.outputs, done.targets, done.view)
-        return total.sum() / self._count(count), done.norms
+        mode = self._mode(batch, store)
+        (total, count), norms = self.model.loss(self._held(weights), batch, step, mode)
+        return total.sum() / self._count(count), norms
 
     def gradient(self, weights: Weights, batch: Batch, step: Any, store: Any) -> tuple[Any, Any]:
         """Returns what `loss` does, and its gradient."""

@@ -14,6 +14,7 @@ from emergent_icl.settings.catalog.model import MODULES
 from emergent_icl.storage import files
 from emergent_icl.tasks.forward import Model
 
+_NORMS_AND_BIASES = ("model.norms", "model.biases")
 # Settings that give a module's weights their meaning without showing in their shapes.
 _MUST_AGREE = {
     "encoder": ("data.standardize",),
@@ -24,7 +25,10 @@ _MUST_AGREE = {
         "model.timescale",
         "model.joined_tokens",
         "model.attention",
+        *_NORMS_AND_BIASES,
     ),
+    "mlp": _NORMS_AND_BIASES,
+    "head": _NORMS_AND_BIASES,
 }
 
 

@@ -89,6 +89,18 @@ def test_predicting_unknown_words_is_not_scored(tmp_path):
     assert task.targets(batch, True).weights.all()
 
 
+@pytest.mark.parametrize("unit", ["words", "bare_words"])
+def test_a_corpus_own_unknown_word_is_not_scored(tmp_path, unit):
+    text = common.prose().replace("w3 ", "<unk> ")
+    text = text.translate(str.maketrans("0123456789", "abcdefghij"))
+    task = text_task(tmp_path, text, unit=unit, common_classes=0)
+    batch = common.drawn(task, "text", 50)
+    is_unknown = np.char.count(task.recorded["names"], "unk")[batch.targets] > 0
+    scores = task.scores("text", batch, {"loss": np.where(is_unknown, 0.0, 7.0)})
+    assert is_unknown.any()
+    assert {scores[key].mean() for key in ("loss", "rare.shown", "rare.new")} == {7}
+
+
 def test_words_keep_their_joiners_and_lose_their_soft_hyphens():
     persian, text = "\u0645\u06cc\u200c\u0631\u0648\u0645", "Zusammen\u00adarbeit {} Maße Masse"
     for unit in ("words", "bare_words"):
@@ -114,6 +126,9 @@ def test_the_measures_pick_the_right_tokens(tmp_path):
     shown = np.array([[t in x[: i + 1] for i, t in enumerate(y)] for x, y in zip(tokens, targets)])
     assert by_token["rare.shown"] == pytest.approx(targets[(targets > 10) & shown].mean())
     assert by_token["rare.new"] == pytest.approx(targets[(targets > 10) & ~shown].mean())
+    assert by_token["repeat_gain"] == 0
+    # This model finds rare tokens 3 nats easier once shown, and common ones 1.
+    assert scores(9.0 - shown * np.where(targets > 10, 3, 1))["repeat_gain"] == 3
 
 
 def test_repeats_are_scored_only_where_they_can_be_copied(tmp_path):

@@ -187,6 +187,9 @@ def test_in_context_learning_emerges_on_real_omniglot(omniglot_tfds, tmp_path):
     assert rows[-1]["iwl/accuracy"] < 0.05
 
 
-def test_training_and_evaluation_share_the_items_on_the_device():
-    stage = helpers.setup(helpers.tiny()).stages[0]
-    assert stage.scorer._store["items"] is stage.programs.store["items"]
+def test_all_stages_train_and_evaluate_on_one_copy_of_the_items():
+    stages = helpers.setup(helpers.tiny({"stages": ((2, "data.noise", 0.5),)})).stages.values()
+    users = [user for stage in stages for user in (stage.programs, stage.scorer)]
+    placed = [user.stores(user.model.store) for user in users]
+    assert all(store["items"] is placed[0]["items"] for store in placed)
+    assert [float(store["noise"][0]) for store in placed] == [0, 0, 0.5, 0]

@@ -10,11 +10,13 @@ import pytest
 import emergent_icl
 from emergent_icl import UserError
 from emergent_icl.analysis.report import studies, verdicts
+from emergent_icl.data import kinds
 from emergent_icl.models import transformer
 from emergent_icl.tasks.pairs import answers
 from emergent_icl.training import computation, configs, sweeps
 from tests import helpers
 from tests.helpers import tiny, train
+from tests.tokens import common
 
 SHORT = {"steps": 2, "evaluators": ("iwl",)}
 
@@ -133,5 +135,39 @@ def test_an_edit_to_what_a_task_reports_is_refused(tiny_run, tmp_path, monkeypat
     monkeypatch.setattr(
         answers, "reported", lambda name, measured: usual(name, measured) | {"loss": np.ones(2)}
     )
-    with pytest.raises(UserError, match="its training step changed"):
+    with pytest.raises(UserError, match="its scoring changed"):
         train(tiny({"steps": 8}), copy)
+
+
+@pytest.mark.parametrize("name", ["quick", "markov", "recall", "text", "regression"])
+def test_the_seeds_of_every_task_have_the_same_code(name, tmp_path):
+    (tmp_path / "text.txt").write_text(common.prose())
+    own = {
+        "quick": helpers.TINY,
+        "text": {"data.path": tmp_path / "text.txt", "data.length": 16, "data.common_classes": 9},
+    }
+    changes = {"model.layers": 1, "eval_sequences": 4, **own.get(name, {})}
+    seeds = [emergent_icl.get_config(name, changes | {"seed": seed}) for seed in (0, 1)]
+    first, second = (helpers.setup(config).computation for config in seeds)
+    assert first == second
+
+
+def test_seeds_that_an_earlier_release_kept_apart_are_pooled(tmp_path):
+    for seed in (1, 2):
+        run = shutil.copytree(helpers.ROOT / "tests/fixtures/format3", tmp_path / str(seed))
+        record, config = (json.loads((run / f"{n}.json").read_text()) for n in ("run", "config"))
+        record["computation"]["digests"]["training step"] = str(seed)
+        (run / "run.json").write_text(json.dumps(record))
+        (run / "config.json").write_text(json.dumps(config | {"seed": seed}))
+    table = emergent_icl.table(tmp_path)
+    assert table["seed"].nunique() == 2 and table["point"].nunique() == 1
+
+
+def test_a_kind_that_cannot_be_repeated_is_refused(tmp_path):
+    def wild(rng, task, pool, count):
+        return kinds.iwl(np.random.default_rng(), task, pool, count)
+
+    kinds.KINDS["wild"] = kinds.Kind(wild)
+    for changes in ({"evaluators": ("wild",)}, {"data.mix": (("wild", "trained", 0.5),)}):
+        with pytest.raises(UserError, match="changes from one call to the next"):
+            train(tiny(changes), tmp_path)

@@ -8,7 +8,7 @@ import pytest
 import emergent_icl
 from emergent_icl import tasks
 from emergent_icl.tasks.forward import Model
-from emergent_icl.training import optimizer
+from emergent_icl.training import configs, optimizer
 from tests import helpers
 
 
@@ -145,3 +145,11 @@ def test_each_step_moves_by_its_own_rate(tmp_path):
     run = emergent_icl.load(tmp_path)
     moved = run.at(0).params["labels"]["embedding"] - run.params["labels"]["embedding"]
     np.testing.assert_allclose(moved, 1e-3 * (1 + 2 + 3 + 4), atol=1e-6)
+
+
+def test_no_run_goes_on_at_a_rate_of_zero():
+    longer = {"steps": 7_000}
+    with pytest.raises(emergent_icl.UserError, match="rate is 0 after optimizer.decay_steps=6000"):
+        configs.check(emergent_icl.get_config("regression", longer))
+    stages = ((6_000, "optimizer.decay_steps", 7_000),)
+    configs.check(emergent_icl.get_config("regression", longer | {"stages": stages}))

@@ -48,6 +48,8 @@ def test_everything_is_taken_from_the_latest_step_of_a_run_or_from_its_export(ti
     [
         ({"model.width": 16}, r"has shape \[8\] there and \[16\] here"),
         ({"model.heads": 4}, "model.heads is 2 there and 4 here"),
+        ({"model.biases": False, "init_modules": ("mlp",)}, "model.biases is True there"),
+        ({"model.norms": False, "init_modules": ("attention",)}, "model.norms is True there"),
         ({"model.layers": 3}, "it has no layer2"),
         ({"model.layers": 1}, "this model has no weights/params/layer1"),
         ({"data.standardize": False}, "data.standardize is True there"),
