@@ -7,6 +7,8 @@ from typing import Any
 from emergent_icl.cli.flags import REQUIRED, Command, Invocation
 from emergent_icl.errors import require
 
+_MOST_COLUMNS = 6  # A table of more measures has a row for each.
+
 
 def demo(call: Invocation) -> None:
     """Train with and without burstiness on generated glyphs, and say what each model learned."""
@@ -125,6 +127,8 @@ def _table(metrics: dict[str, float]) -> str:
         rows.append(
             [name, *(f"{cells[name, c]:.3f}" if (name, c) in cells else "" for c in columns)]
         )
+    if len(columns) > _MOST_COLUMNS:
+        rows = [list(column) for column in zip(*rows)]
     first, *widths = (max(map(len, column)) for column in zip(*rows))
     return "\n".join(
         row[0].ljust(first) + "".join(c.rjust(max(w, 13) + 2) for c, w in zip(row[1:], widths))
