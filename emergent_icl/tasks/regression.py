@@ -43,15 +43,18 @@ def posterior(
     x: np.ndarray, y: np.ndarray, variance: float, pool: np.ndarray, log_prior: np.ndarray
 ) -> np.ndarray:
     """Predicts each y by the posterior mean over the pool [P, K], given the points before it."""
-    size, predictions = max(1, _MAX_VALUES // len(pool)), np.empty(y.shape)
+    size, sums = max(1, _MAX_VALUES // len(pool)), np.empty((*y.shape, pool.shape[1] + 1))
+    # With these columns, one product gives each task's error, and another the sum of the odds.
+    points = np.dstack([x, -y]) / np.sqrt(2 * variance)
+    tasks = np.vstack([pool.T, np.ones(len(pool))])
+    narrow = tasks.astype(np.float32)
     for start in range(0, len(x), size):
         rows, log_joint = slice(start, start + size), log_prior[None]
         for place in range(y.shape[1]):
-            point, value = x[rows, place], y[rows, place, None]
-            odds = np.exp((log_joint - log_joint.max(1, keepdims=True)).clip(-100))
-            predictions[rows, place] = (odds @ pool * point).sum(1) / odds.sum(1)
-            log_joint = log_joint - np.square(point @ pool.T - value) / (2 * variance)
-    return predictions
+            log_odds = (log_joint - log_joint.max(1, keepdims=True)).astype(np.float32)
+            sums[rows, place] = np.exp(log_odds.clip(-60, 0)) @ narrow.T
+            log_joint = log_joint - np.square(points[rows, place] @ tasks)
+    return (sums[..., :-1] * x).sum(2) / sums[..., -1]
 
 
 class Regression(Task):
