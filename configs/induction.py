@@ -18,6 +18,7 @@ def get_config() -> ConfigDict:
             "steps": 30_000,
             "eval_every": 1_000,
             "checkpoint_every": 2_000,
+            "data.path": "",
             "data.unit": "bare_words",
             "data.vocabulary": 1_024,
             "data.common_classes": 300,

@@ -83,8 +83,8 @@ SWEEPS["corpora"] = Sweep(
     axis="Training text",
     show=("text/repeat_gain",),
     bars=True,
-    claim="A model finds a rare word easier once it has been shown, if it was trained on text in "
-    "its real order, and the more so the burstier that is.",
+    claim="A model finds a rare word easier after a context that has shown it, if it was trained "
+    "on text in its real order, and the more so the burstier that is.",
     checks=[
         *(Check("text/repeat_gain", name, f"{name}, shuffled", margin=0) for name in _CORPORA),
         *(

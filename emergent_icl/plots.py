@@ -46,7 +46,7 @@ _WORDS = TITLES | {
     "position": "Loss by position",
     "rare": "Loss on rare tokens",
     "in_context_score": "In-context score",
-    "repeat_gain": "Gain on a rare token once shown",
+    "repeat_gain": "Gain on a repeated rare token",
     "p_bursty": "Burstiness",
     "p_relabel": "Share relabelled",
     "num_classes": "Training classes",

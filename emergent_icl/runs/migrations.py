@@ -76,12 +76,7 @@ def continued(given: ConfigDict, kept: Mapping[str, Any]) -> ConfigDict:
 def record(old: Record, saved: Mapping[str, Any]) -> Record:
     """Brings run.json up to date. Its `kept` are the former defaults that the run goes on with."""
     if old["emergent_icl_format"] == FORMAT:
-        digests = old["computation"]["digests"]
-        if identity.SCORING in digests:
-            return old
-        # That of 0.3.0's step could depend on the seed, which kept a point's runs apart.
-        sound = {part: d for part, d in digests.items() if not part.startswith(identity.STEP)}
-        return old | {"computation": old["computation"] | {"digests": sound}}
+        return _without_seeded_digests(old, saved)
     new = {**old, "emergent_icl_format": FORMAT, "kept": former_defaults(saved)}
     new["began"] = old["emergent_icl_format"]
     values = settings.flatten(saved)
@@ -103,6 +98,15 @@ def record(old: Record, saved: Mapping[str, Any]) -> Record:
         digests = computation["digests"].items()
         computation["digests"] = {part.replace(before, after): digest for part, digest in digests}
     return new | {"computation": computation}
+
+
+def _without_seeded_digests(old: Record, saved: Mapping[str, Any]) -> Record:
+    """0.3.0 digested a step with scores that could depend on the seed, which kept seeds apart."""
+    digests = old["computation"]["digests"]
+    if identity.SCORING in digests or saved.get("task", "pairs") in ("pairs", "recall"):
+        return old
+    blank = {part: "" for part in digests if part.startswith(identity.STEP)}
+    return old | {"computation": old["computation"] | {"digests": digests | blank}}
 
 
 def asked(task: Task, name: str, batch: Batch) -> Any:

@@ -197,7 +197,9 @@ def _shown(batch: Batch) -> np.ndarray:
     return (per_class(places, stream) < places)[:, 1:]
 
 
-def _in_context(losses: Any, counted: Any, rare: Any, batch: Batch) -> dict[str, Score]:
+def _in_context(
+    losses: np.ndarray, counted: np.ndarray, rare: np.ndarray, batch: Batch
+) -> dict[str, Score]:
     """Compares the same tokens late in one window of `held_out` and early in the next.
 
     The two windows share each score. Other sequences have none.

@@ -75,7 +75,8 @@ def check(config: ConfigDict) -> None:
             optimizer.check(staged)
         except UserError as error:
             raise UserError(f"The stage at step {start}: {error}" if start else error) from None
-    optimizer.check_end(stages.config_at(config, config.steps))
+    for end in [*(start for start, _, _ in config.stages if start < config.steps), config.steps]:
+        optimizer.check_end(stages.config_at(config, end), end)
 
 
 def unread(runs: Sequence[ConfigDict]) -> dict[str, str]:

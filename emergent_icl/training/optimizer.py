@@ -189,14 +189,14 @@ def check(config: ConfigDict) -> None:
         )
 
 
-def check_end(last: ConfigDict) -> None:
-    """`last` has the settings of the run's last step."""
-    chosen = last.optimizer
+def check_end(config: ConfigDict, end: int) -> None:
+    """Refuses a stage that goes on, up to step `end`, after its schedule has reached 0."""
+    chosen = config.optimizer
     require(
-        chosen.schedule not in _DECAYING or last.steps <= chosen.decay_steps,
+        chosen.schedule not in _DECAYING or end <= chosen.decay_steps,
         f"The rate is 0 after optimizer.decay_steps={chosen.decay_steps}, so nothing would be "
-        f"learned from there to steps={last.steps}. Raise decay_steps too, or to extend a run, "
-        "change it or the schedule in a stage.",
+        f"learned from there to step {end}. For a new run, raise decay_steps too. To extend one, "
+        f"set stages=(({chosen.decay_steps}, optimizer.decay_steps, {end}),).",
     )
 
 

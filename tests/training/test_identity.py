@@ -158,7 +158,7 @@ def test_seeds_that_an_earlier_release_kept_apart_are_pooled(tmp_path):
         record, config = (json.loads((run / f"{n}.json").read_text()) for n in ("run", "config"))
         record["computation"]["digests"]["training step"] = str(seed)
         (run / "run.json").write_text(json.dumps(record))
-        (run / "config.json").write_text(json.dumps(config | {"seed": seed}))
+        (run / "config.json").write_text(json.dumps(config | {"seed": seed, "task": "markov"}))
     table = emergent_icl.table(tmp_path)
     assert table["seed"].nunique() == 2 and table["point"].nunique() == 1
 

@@ -153,3 +153,6 @@ def test_no_run_goes_on_at_a_rate_of_zero():
         configs.check(emergent_icl.get_config("regression", longer))
     stages = ((6_000, "optimizer.decay_steps", 7_000),)
     configs.check(emergent_icl.get_config("regression", longer | {"stages": stages}))
+    late = ((6_500, "optimizer.decay_steps", 7_000),)
+    with pytest.raises(emergent_icl.UserError, match="to step 6500"):
+        configs.check(emergent_icl.get_config("regression", longer | {"stages": late}))
