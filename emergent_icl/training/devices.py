@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import itertools
 import json
 import math
 import os
@@ -21,6 +22,10 @@ from emergent_icl.settings import reading
 T = TypeVar("T")
 _AXIS = "devices"
 _divided = False  # Whether the CPU's devices are of our making, and not the user's.
+# pmap keeps every program, with its data, until JAX's caches are cleared. On a CPU, those of some
+# thirty runs use up a process's memory maps, and it crashes. A program in use is loaded again.
+_MOST_PROGRAMS = 24
+_programs = itertools.count(1)
 
 
 def cores() -> int:
@@ -100,6 +105,8 @@ class Devices:
         if self.count == 1 and jax.process_count() > 1:
             # pmap would look for the other hosts' devices.
             return _on_one_device(function, update, self.local[0])
+        if next(_programs) % _MOST_PROGRAMS == 0:
+            jax.clear_caches()
         return jax.pmap(
             function,
             _AXIS,

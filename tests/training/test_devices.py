@@ -1,14 +1,17 @@
 """One device, eight, and two processes of two, which meet on the loopback address."""
 
+import gc
 import signal
 import sys
 import time
+import weakref
 
 import numpy as np
 import pytest
 
 import emergent_icl
 from emergent_icl.runs.directory import RunDir
+from emergent_icl.training.devices import _MOST_PROGRAMS, Devices
 from tests import helpers
 
 RESNET = {
@@ -69,7 +72,7 @@ import jax, numpy as np, emergent_icl
 from emergent_icl import tasks
 from emergent_icl.data import bank, dataset
 from emergent_icl.tasks import draws, forward
-from emergent_icl.training import devices, step
+from emergent_icl.training.devices import _MOST_PROGRAMS, Devices, step
 
 for dtype in ("float32", "bfloat16"):
     config = emergent_icl.get_config("paper", {"model.dtype": dtype})
@@ -106,3 +109,20 @@ def test_the_cpu_is_divided_for_the_resnet_alone():
     )
     output, _ = helpers.finish(helpers.spawn(script, command=[sys.executable, "-c"]))
     assert output == "[4, 2, 1]\n1\n"
+
+
+def test_the_programs_of_earlier_runs_are_freed():
+    on = Devices.each()[0]
+
+    def used():
+        def double(state, constants, share):
+            return 2 * share
+
+        assert on.parallel(double)(0, 0, np.ones((1, 1))) == 2
+        return weakref.ref(double)
+
+    first = used()
+    for _ in range(_MOST_PROGRAMS):
+        on.parallel(max)
+    gc.collect()
+    assert first() is None
