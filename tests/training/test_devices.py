@@ -72,7 +72,7 @@ import jax, numpy as np, emergent_icl
 from emergent_icl import tasks
 from emergent_icl.data import bank, dataset
 from emergent_icl.tasks import draws, forward
-from emergent_icl.training.devices import _MOST_PROGRAMS, Devices, step
+from emergent_icl.training import devices, step
 
 for dtype in ("float32", "bfloat16"):
     config = emergent_icl.get_config("paper", {"model.dtype": dtype})
