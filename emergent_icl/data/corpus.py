@@ -36,7 +36,7 @@ def bare_words(text: str) -> Iterator[str]:
     ['the', "cat's", 'hat', 'mats']
     """
     found = (c for c in set(text) if unicodedata.category(c)[0] in "LM")
-    run = f"[a{''.join(found)}]+"
+    run = f"[a{''.join(found)}]+"  # With `a`, since a class of characters cannot be empty.
     matches = re.finditer(f"{run}(?:['{_JOINERS}]+{run})*", text.replace("’", "'"))
     return map(re.Match.group, matches)
 

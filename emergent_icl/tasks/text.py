@@ -177,7 +177,7 @@ class Text(Stream):
         if batch.scored.all():  # Running text.
             shown, rare = _shown(batch), counted & (batch.targets > self.data.common_classes)
             kinds |= {"rare.shown": rare & shown, "rare.new": rare & ~shown}
-            more = _in_context(losses, counted, rare, batch) | _by_position(losses, counted)
+            more = _in_context(losses, counted, rare, shown, batch) | _by_position(losses, counted)
         scores = {kind: Score.over(losses, where) for kind, where in kinds.items()} | more
         scores |= {f"{kind}@unigram": Score.over(batch.unigram, w) for kind, w in kinds.items()}
         return {key: score for key, score in scores.items() if score.count.any()}
@@ -198,7 +198,7 @@ def _shown(batch: Batch) -> np.ndarray:
 
 
 def _in_context(
-    losses: np.ndarray, counted: np.ndarray, rare: np.ndarray, batch: Batch
+    losses: np.ndarray, counted: np.ndarray, rare: np.ndarray, shown: np.ndarray, batch: Batch
 ) -> dict[str, Score]:
     """Compares the same tokens late in one window of `held_out` and early in the next.
 
@@ -208,7 +208,7 @@ def _in_context(
     first, second = np.arange(2 * twos).reshape(twos, 2).T
     if not twos or (batch.targets[first, late] != batch.targets[second, early]).any():
         return {}
-    shown, change = _shown(batch), losses[first, late] - losses[second, early]
+    change = losses[first, late] - losses[second, early]
     shown_only_late = shown[first, late] & ~shown[second, early]
     scores = {
         "in_context_score": Score.over(change, counted[first, late]),
