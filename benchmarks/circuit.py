@@ -13,26 +13,11 @@ import emergent_icl
 from emergent_icl import plots, settings
 from emergent_icl.analysis.heads import Head
 from emergent_icl.analysis.run import Run
-from emergent_icl.configs import published
 from emergent_icl.tasks import draws
 from emergent_icl.tasks.pairs.task import Pairs
 
 _PAIRS = 30
 _DRAWS = 3  # Of heads outside the circuit, for each ablation.
-
-
-def curve(run: Run) -> plots.Figure:
-    """Plots a run of the paper's model, beside the paper's values if it is measured their way."""
-    like_theirs = run.config.data.protocol == "authors"
-    figure, (axes,) = plots.panels(1, 2, width=4, height=3)
-    for ax, name in zip(axes, published.PAPER_CONFIG if like_theirs else ("icl", "iwl")):
-        ax.plot(run.metrics["step"], run.metrics[f"{name}/accuracy"], **plots.style(0))
-        plots.accuracy_axis(ax, plots.TITLES[name], [] if name == "iwl" else [0.5])
-        plots.step_axis(ax)
-        if like_theirs:
-            ax.plot(*zip(*published.PAPER_CONFIG[name].items()), "Dk", fillstyle="none")
-            ax.set(xscale="log", xlim=(1e3, 7e5))
-    return figure
 
 
 def label_pairs(run: Run) -> None:
@@ -81,7 +66,6 @@ def main(argv: list[str]) -> None:
     induction: list[Head] = list(scores["induction"].nlargest(3 * count).index)
     others = scores.drop([*previous, *induction])
     figures = {
-        "paper": curve(run),
         "patching": patching(run),
         "heads": run.plot_head_scores(shown),
         "attention": run.plot_attention(shown, heads=sorted(induction[:count])),

@@ -17,15 +17,15 @@ BURSTINESS: Values = {
     "0.9": {"icl_published": 0.68, "iwl": 0.25},
     "1": {"icl_published": 0.77, "iwl": 0.00},
 }
-# The same figure at p_bursty 0.9, by step: the peak of `icl`, and the end.
-PAPER_CONFIG = {
-    "icl_published": {40_000: 0.74, 500_000: BURSTINESS["0.9"]["icl_published"]},
-    "iwl": {500_000: BURSTINESS["0.9"]["iwl"]},
-}
 CLASSES: Values = {
     "100": {"icl_published": 0.50, "iwl": 0.99},
     "1,613": {"icl_published": 0.67, "iwl": 0.26},
     "12,800": {"icl_published": 0.93, "iwl": 0.00},
+}
+# Both figures show the paper's own config. By step: the peak of in-context accuracy, and the end.
+PAPER_CONFIG = {
+    "Figure 2": {"icl_published": {40_000: 0.74, 500_000: 0.68}, "iwl": {500_000: 0.25}},
+    "Figure 3": {"icl_published": {60_000: 0.78, 500_000: 0.67}, "iwl": {500_000: 0.26}},
 }
 POLYSEMY: Values = {
     "1": {"icl_published": 0.75},
@@ -39,6 +39,7 @@ VARIATION = {
     0.9: ((0.50, 1.0), (0.50, 1.0), (0.66, 0.94), (0.66, 0.27)),
     1.0: ((0.50, 0.98), (0.88, 0.05), (0.93, 0.00), (0.77, 0.00)),
 }
+VARIATION_SOURCE = f"{SOURCE} Its noise is 0.1 and 0.5, which is 0.02 and 0.1 at 21×21."
 ZIPF: Values = {
     "0": {"icl_published": 0.73, "iwl_top10": 0.04, "iwl_rare": 0.00},
     "0.5": {"icl_published": 0.84, "iwl_top10": 0.13, "iwl_rare": 0.00},

@@ -127,7 +127,8 @@ def polysemy(recipe: str) -> Sweep:
 
 def variation(recipe: str) -> Sweep:
     """Checks are at the usual burstiness. The other two rows of the figure have fewer seeds."""
-    noises = (0.0, 0.1, 0.2 if recipe == "quick" else 0.5)
+    # A pixel of `small` is the mean of 25 of the paper's, which leaves a fifth of their noise.
+    noises = {"paper": (0.0, 0.1, 0.5), "small": (0.0, 0.02, 0.1), "quick": (0.0, 0.1, 0.2)}[recipe]
     usual = [
         *(Point(f"1, noise {n:g}", {"data.exemplars": 1, "data.noise": n}) for n in noises),
         Point("all 20", {"data.exemplars": 0, "data.noise": 0.0}),
@@ -157,7 +158,7 @@ def variation(recipe: str) -> Sweep:
             for share, row in rows.items()
             for point, (icl, iwl) in zip(row, published.VARIATION[share])
         },
-        source=published.SOURCE,
+        source=published.VARIATION_SOURCE,
     )
 
 
@@ -211,9 +212,10 @@ def architecture(recipe: str) -> Sweep:
     if recipe != "quick":  # Figure 8: "similar or slightly higher".
         claim += ", and it learns about as much in weights, or more"
         checks += [Check("iwl", *pair, margin=-0.05) for pair in rivals]
+    bases = {"small": {"steps": 8_000}, "quick": {"data.num_classes": 3_200, "steps": 5_000}}
     return Sweep(
         points,
-        base={"data.num_classes": 3_200, "steps": 5_000} if recipe == "quick" else {},
+        base=bases.get(recipe, {}),
         title="Architecture (Figures 7 and 8)",
         axis="Core and layers",
         show=_SHOWN,
@@ -240,9 +242,9 @@ def _trial(core: str, layers: int, rate: float, warmup: int) -> Point:
 
 
 def _search(recipe: str) -> list[tuple[float, int]]:
-    """Log-uniform draws; for `small`, its own rate and warm-up, and a third of that rate."""
+    """Log-uniform draws; for `small`, its own rate, and the one at which recurrent cores learn."""
     if recipe == "small":
-        return [(3e-3, 150), (1e-3, 150)]
+        return [(3e-3, 150), (1e-2, 150)]
     quick = recipe == "quick"
     low, high = ((1e-3, 100), (1e-2, 1_000)) if quick else ((1e-5, 1), (0.1, 10_000))
     rng = np.random.default_rng(0)

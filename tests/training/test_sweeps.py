@@ -2,11 +2,13 @@ import json
 
 import numpy as np
 import pytest
+from PIL import Image
 
 import emergent_icl
 from emergent_icl import settings
 from emergent_icl.data.bank import Bank
 from emergent_icl.data.dataset import Dataset
+from emergent_icl.data.readers import pictures
 from emergent_icl.tasks import draws
 from emergent_icl.tasks.pairs.task import Pairs
 from emergent_icl.training import sweeps
@@ -43,6 +45,15 @@ def values(plan, key):
     return [member.config.data[key] for member in plan.members]
 
 
+def test_small_has_the_noise_that_the_papers_pictures_keep_when_shrunk():
+    paper, small = (plans(recipe)["variation"] for recipe in ("paper", "small"))
+    white = np.random.default_rng(0).normal(size=(40, 105, 105)).astype(np.float32)
+    side = small.members[0].config.data.image_size
+    left = np.std([pictures.resize(Image.fromarray(noise), side) for noise in white])
+    expected = left * np.array(values(paper, "noise"))
+    np.testing.assert_allclose(values(small, "noise"), expected, rtol=0.02)
+
+
 def test_the_papers_sweeps():
     paper = plans("paper")
     assert values(paper["burstiness"], "p_bursty") == [0, 0.5, 0.9, 1]
@@ -65,7 +76,7 @@ def test_the_papers_sweeps():
         assert plan.sweep.published.keys() == {p.group or p.label for p in plan.sweep.points}
     small = plans("small", seeds=3)
     assert values(small["variation"], "p_bursty") == [0.9] * 12 + [0.5] * 4 + [1] * 4
-    assert len(scheduler.members_of(list(small.values()))) == 3 * (4 + 2 + 3 + 3 + 5 + 5) + 6
+    assert len(scheduler.members_of(list(small.values()))) == 3 * (4 + 2 + 3 + 3 + 5 + 6) + 6
     own = emergent_icl.get_config("small").optimizer
     for name, plan in small.items():
         settled = [member.config.optimizer == own for member in plan.members]
