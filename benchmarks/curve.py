@@ -26,6 +26,7 @@ def main(argv: list[str]) -> None:
                 ax.plot(*points, f"{marker}k", fillstyle="none", label=f"The paper's {source}")
         plots.accuracy_axis(ax, plots.TITLES[name], [] if name == "iwl" else [0.5])
         plots.step_axis(ax, log_over=[*steps, 500_000])
+        ax.set_xlim(right=700_000)
     axes[-1].legend(frameon=False, fontsize=9)
     pathlib.Path(argv[2]).write_bytes(plots.render(figure, "png"))
 

@@ -2,7 +2,7 @@
 
     emergent-icl train --config=paper --workdir=runs/paper
 
-`icl/accuracy` leaves chance near step 14,000, which takes two CPU cores under an hour, and all
+`icl/accuracy` leaves chance near step 12,000, which takes two CPU cores under an hour, and all
 500,000 steps about a day. `emergent_icl.pretrained("paper")` has trained weights.
 """
 
