@@ -19,11 +19,10 @@ def main(argv: list[str]) -> None:
     figure, (axes,) = plots.panels(1, 3, width=3.6, height=3)
     for ax, name in zip(axes, ("icl", "icl_published", "iwl")):
         ax.plot(steps, run.metrics[f"{name}/accuracy"], label="This run", **plots.style(0))
-        for source, values in published.PAPER_CONFIG.items():
-            if name in values:
-                marker = "D" if source == "Figure 2" else "s"
-                points = zip(*values[name].items())
-                ax.plot(*points, f"{marker}k", fillstyle="none", label=f"The paper's {source}")
+        for marker, (source, by_step) in zip("Ds", published.PAPER_CONFIG.items()):
+            known = [step for step in by_step if name in by_step[step]]
+            values = [by_step[step][name] for step in known]
+            ax.plot(known, values, f"{marker}k", fillstyle="none", label=f"The paper's {source}")
         plots.accuracy_axis(ax, plots.TITLES[name], [] if name == "iwl" else [0.5])
         plots.step_axis(ax, log_over=[*steps, 500_000])
         ax.set_xlim(right=700_000)

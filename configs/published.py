@@ -24,8 +24,8 @@ CLASSES: Values = {
 }
 # Both figures show the paper's own config. By step: the peak of in-context accuracy, and the end.
 PAPER_CONFIG = {
-    "Figure 2": {"icl_published": {40_000: 0.74, 500_000: 0.68}, "iwl": {500_000: 0.25}},
-    "Figure 3": {"icl_published": {60_000: 0.78, 500_000: 0.67}, "iwl": {500_000: 0.26}},
+    "Figure 2": {40_000: {"icl_published": 0.74}, 500_000: BURSTINESS["0.9"]},
+    "Figure 3": {60_000: {"icl_published": 0.78}, 500_000: CLASSES["1,613"]},
 }
 POLYSEMY: Values = {
     "1": {"icl_published": 0.75},

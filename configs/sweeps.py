@@ -242,7 +242,7 @@ def _trial(core: str, layers: int, rate: float, warmup: int) -> Point:
 
 
 def _search(recipe: str) -> list[tuple[float, int]]:
-    """Log-uniform draws; for `small`, its own rate, and the one at which recurrent cores learn."""
+    """Log-uniform draws; for `small`, its own rate, and the one at which an LSTM learns."""
     if recipe == "small":
         return [(3e-3, 150), (1e-2, 150)]
     quick = recipe == "quick"
