@@ -9,6 +9,7 @@ from typing import Any
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import optax
 from ml_collections import ConfigDict
 
 from emergent_icl.models import cpu_head
@@ -59,6 +60,11 @@ def labels_loss(config: ConfigDict, states: jax.Array, labels: Any, weights: Any
         table = head["weight"].T
     bias = head.get("bias", jnp.zeros(len(table), table.dtype))
     return cpu_head.cross_entropy(rows, table, bias, labels.ravel(), weights.ravel())
+
+
+def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
+    """Returns the loss [B, R] of logits [B, R, V], given the right labels."""
+    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
 
 
 def likeliest(logits: jax.Array) -> jax.Array:
