@@ -11,7 +11,6 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 
 from emergent_icl.errors import LeftOutError, require
 from emergent_icl.models import ends
@@ -98,7 +97,7 @@ class Stream(Task):
         return ends.labels_out(self.config, states, self.recorded["num_labels"])
 
     def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(outputs, targets)
+        return ends.cross_entropy(outputs, targets)
 
     def targets(self, batch: Batch, training: bool) -> Targets:
         return Targets(batch.targets, jnp.asarray(batch.scored, jnp.float32))

@@ -13,7 +13,6 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 from ml_collections import ConfigDict
 
 from emergent_icl.data import classes, drawings, kinds, leaks, presentation, sampling
@@ -154,7 +153,7 @@ class Pairs(Task):
         return ends.labels_out(self.config, states, self.recorded["num_labels"])
 
     def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
-        return optax.softmax_cross_entropy_with_integer_labels(outputs, targets)
+        return ends.cross_entropy(outputs, targets)
 
     def targets(self, batch: Batch, training: bool) -> Targets:
         share, context = self.config.context_loss, batch.labels.shape[1] - 1
