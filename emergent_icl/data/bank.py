@@ -1,16 +1,12 @@
 """The bank: every item of a source, held once."""
 
-import contextlib
 import dataclasses
-import math
-import pathlib
-import re
 from collections.abc import Sequence
 
 import numpy as np
-import psutil
 
 from emergent_icl.errors import require
+from emergent_icl.storage.memory import free_bytes, require_memory  # noqa: F401
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,36 +55,3 @@ class Bank:
     @property
     def form(self) -> str:
         return {1: "symbols", 2: "vectors", 4: "images"}[self.items.ndim]
-
-
-def require_memory(
-    shape: Sequence[int], item_bytes: int, remedy: str, what: str = "The data"
-) -> None:
-    """Refuses a bank that will not fit. Placing it on a device may make one copy."""
-    needed = 2 * math.prod(map(int, shape)) * item_bytes
-    available = free_bytes()
-    require(
-        needed <= available,
-        f"{what} needs {needed / 1e9:,.1f} GB of memory and {available / 1e9:,.1f} GB is free. "
-        f"{remedy}",
-    )
-
-
-def free_bytes(root: str = "/") -> int:
-    """Returns the memory that the machine, `ulimit -v` and any container or Slurm job all leave."""
-    rooms = [psutil.virtual_memory().available]
-    if hasattr(psutil, "RLIMIT_AS"):  # On the systems that enforce it.
-        process = psutil.Process()
-        limit, _ = process.rlimit(psutil.RLIMIT_AS)
-        if limit != psutil.RLIM_INFINITY:
-            rooms.append(limit - process.memory_info().vms)
-    groups = pathlib.Path(root, "proc/self/cgroup")
-    listed = groups.read_text() if groups.exists() else ""
-    for version_1, own in re.findall(r"(?m)^\d+:(memory)?:/(.*)", listed):
-        cap, used = ("limit_in_bytes", "total_rss") if version_1 else ("max", "anon")
-        for group in (own, *pathlib.PurePath(own).parents):  # Slurm limits a task's ancestor.
-            folder = pathlib.Path(root, "sys/fs/cgroup", version_1, group)
-            with contextlib.suppress(OSError, ValueError, KeyError):  # It has no limit.
-                usage = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
-                rooms.append(int((folder / f"memory.{cap}").read_text()) - int(usage[used]))
-    return max(0, min(rooms))

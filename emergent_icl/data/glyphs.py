@@ -3,8 +3,8 @@
 import numpy as np
 from PIL import Image, ImageDraw
 
-from emergent_icl.data.bank import require_memory
 from emergent_icl.data.readers import pictures
+from emergent_icl.storage.memory import require_memory
 
 _CANVAS = 105  # Omniglot's size, so that `data.image_size` means the same for both.
 _STROKES = 3

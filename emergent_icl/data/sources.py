@@ -8,11 +8,12 @@ from ml_collections import ConfigDict
 
 from emergent_icl import settings
 from emergent_icl.data import glyphs
-from emergent_icl.data.bank import Bank, require_memory
+from emergent_icl.data.bank import Bank
 from emergent_icl.data.classes import TRANSFORMS
 from emergent_icl.data.readers import arrays, folders, tfds
 from emergent_icl.errors import UserError, require
 from emergent_icl.storage import files
+from emergent_icl.storage.memory import require_memory
 
 _GLYPH_EXEMPLARS = 20
 _OMNIGLOT_PARTS = ("images_background", "images_evaluation")

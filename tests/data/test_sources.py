@@ -12,7 +12,7 @@ from PIL import Image, ImageOps
 from emergent_icl.data import bank
 from emergent_icl.data.readers import pictures
 from emergent_icl.errors import UserError
-from emergent_icl.storage import cache
+from emergent_icl.storage import cache, memory
 from tests.data.inputs import assert_same, drawing, put, read
 
 
@@ -262,6 +262,6 @@ def test_a_picture_whose_range_would_blank_the_rest_is_named(tmp_path):
 def test_a_limit_on_address_space_counts_as_memory(monkeypatch):
     limit = psutil.Process().memory_info().vms + 10**8
     monkeypatch.setattr(psutil.Process, "rlimit", lambda *_: (limit, limit))
-    bank.require_memory([10**6], 1, "")
+    memory.require_memory([10**6], 1, "")
     with pytest.raises(UserError, match="needs 0.2 GB of memory and 0.1 GB is free"):
-        bank.require_memory([10**8], 1, "")
+        memory.require_memory([10**8], 1, "")

@@ -6,10 +6,11 @@ import zlib
 
 import numpy as np
 
-from emergent_icl.data.bank import Bank, require_memory
+from emergent_icl.data.bank import Bank
 from emergent_icl.data.readers import copies, pictures, pixel_range
 from emergent_icl.errors import UserError, require, tell
 from emergent_icl.storage import files
+from emergent_icl.storage.memory import require_memory
 
 Arrays = dict[str, np.ndarray]
 

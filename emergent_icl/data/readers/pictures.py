@@ -8,9 +8,9 @@ from collections.abc import Iterable
 import numpy as np
 from PIL import Image, ImageOps
 
-from emergent_icl.data.bank import require_memory
 from emergent_icl.data.readers import pixel_range
 from emergent_icl.errors import UserError, require
+from emergent_icl.storage.memory import require_memory
 
 # Pillow warns of each damaged tag, and we need only the orientation.
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
