@@ -10,7 +10,6 @@ from collections.abc import Sequence
 
 from absl import app, flags, logging
 
-from emergent_icl.runs import checkpoints
 from emergent_icl.runs.directory import RunDir
 
 _KILLS = flags.DEFINE_integer("kills", 24, "how many")
@@ -39,14 +38,14 @@ def kill(workdir: pathlib.Path, steps: int, when: str, rng: random.Random) -> bo
 
     def saves() -> dict[pathlib.Path, int]:
         try:
-            return {path: path.stat().st_ctime_ns for path in workdir.glob("checkpoints/*tmp*")}
+            return {path: path.stat().st_ctime_ns for path in workdir.glob("checkpoints/*.partial")}
         except FileNotFoundError:
             return {}
 
     before, process = saves().items(), train(workdir, steps)
     while when != "starting" and saves().items() <= before and process.poll() is None:
-        time.sleep(0.001)
-    time.sleep(rng.uniform(0, {"starting": 8, "saving": 0.04, "training": 2}[when]))
+        time.sleep(0.0002)
+    time.sleep(rng.uniform(0, {"starting": 8, "saving": 0.001, "training": 2}[when]))
     process.kill()
     if process.wait() != -9:
         raise SystemExit(f"The run ended by itself, with status {process.returncode}.")
@@ -65,7 +64,7 @@ def main(_: Sequence[str]) -> None:
         train(killed, steps).wait()
         results = {
             (
-                checkpoints.load(RunDir.at(run).checkpoints, steps).digest(),
+                (run / f"checkpoints/{steps}.npz").read_bytes(),
                 (run / "metrics.jsonl").read_bytes(),
             )
             for run in (whole, killed)

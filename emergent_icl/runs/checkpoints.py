@@ -1,71 +1,78 @@
-"""Orbax checkpoints of NumPy arrays, which open on any number of devices.
+"""Checkpoints: one file of NumPy arrays for each saved step, `checkpoints/STEP.npz`.
 
-Orbax reads parts of a path as a pattern, so it works in a scratch folder, and whole checkpoints are
-copied from there to the run and back.
+A run of formats 1 to 3 has a folder `checkpoints/STEP` instead, and both kinds once it is resumed.
+Nothing here starts a JAX backend.
 """
 
 import contextlib
 import dataclasses
-import hashlib
-import json
 import os
-import tempfile
-from collections.abc import Iterator
-from typing import Any
+import re
 
 from emergent_icl.errors import UserError, tell
-from emergent_icl.runs.arrays import Arrays
+from emergent_icl.runs import npz
+from emergent_icl.runs.npz import Arrays
 from emergent_icl.storage import files
 
 Row = dict[str, float]
-_UNFINISHED = ".orbax-checkpoint-tmp"
+_DESCRIPTION = "checkpoint.json"
+_NAME = re.compile(r"(0|[1-9][0-9]*)(\.npz)?")
 
 
 @dataclasses.dataclass(frozen=True)
 class Checkpoint:
-    """The state at a step, and the evaluations since the checkpoint before, or at least one."""
+    """The training state at one step.
+
+    Attributes:
+      step: How many steps had been taken.
+      arrays: The weights and the optimiser's state, by path.
+      metrics: The evaluations since the previous checkpoint, and the last one before those. A
+        damaged metrics.jsonl is rebuilt from them.
+    """
 
     step: int
     arrays: Arrays
     metrics: list[Row]
 
-    def digest(self) -> str:
-        """Damaged arrays can load without complaint, so this is stored beside them."""
-        digest = hashlib.sha256(json.dumps([self.step, self.metrics], sort_keys=True).encode())
-        for name, array in sorted(self.arrays.items()):
-            digest.update(name.encode() + array.tobytes())
-        return digest.hexdigest()
-
 
 class DamagedError(UserError):
-    """A checkpoint cannot be read, or is not what was saved."""
+    """A checkpoint was read, and is not what was saved."""
 
 
 def saved_steps(folder: files.Path) -> list[int]:
-    found = [path for path in files.children(folder) if _is_step(path.name)]
-    if files.is_remote(folder):  # A local save is renamed into place; a bucket's is marked.
-        return sorted(int(path.name) for path in found if (path / files.COMMIT).exists())
-    return sorted(int(path.name) for path in found if path.is_dir())
+    """Returns the steps that have a checkpoint in `folder`, in rising order."""
+    return list(paths(folder))
+
+
+def paths(folder: files.Path) -> dict[int, files.Path]:
+    """Returns the path of each checkpoint in `folder`, by rising step."""
+    found = {}
+    for path in files.children(folder):
+        match = _NAME.fullmatch(path.name)
+        if match and (path.suffix or _is_complete_folder(path)):
+            found[int(match[1])] = path
+    return dict(sorted(found.items()))
 
 
 def save(folder: files.Path, checkpoint: Checkpoint) -> None:
-    """A checkpoint counts only once it has been read back from where it lies."""
-    from emergent_icl.runs import orbax_io  # Slow, and `report` does without it.
+    """Writes a checkpoint whole or not at all, and checks it by reading it back.
 
-    metadata: Any = {"digest": checkpoint.digest(), "metrics": json.dumps(checkpoint.metrics)}
-    path = folder / str(checkpoint.step)
-    remote = files.is_remote(folder)
-    target = path if remote else folder / f"{checkpoint.step}{_UNFINISHED}"
+    Raises:
+      OSError: The write failed. Earlier checkpoints are untouched.
+    """
+    description = {"step": checkpoint.step, "metrics": checkpoint.metrics}
+    content = npz.pack(checkpoint.arrays, description, _DESCRIPTION)
+    path = folder / f"{checkpoint.step}.npz"
+    # A local file gets its name once it is checked. A bucket shows only complete uploads.
+    target = path if files.is_remote(folder) else folder / f"{path.name}{files.PARTIAL}"
     try:
-        with _scratch() as scratch:
-            orbax_io.write(scratch, checkpoint.arrays, metadata)
-            files.remove(target)
-            files.copy_tree(scratch, target)
-        _read(target, checkpoint.step)
-        if not remote:
-            files.rename(target, path)
-    except (OSError, ValueError) as error:  # TensorStore reports a full disk as a ValueError.
-        with contextlib.suppress(OSError):  # Otherwise the next start tidies up.
+        files.write(target, content)
+        if target.read_bytes() != content:
+            raise OSError("what was read back differs from what was written")
+        if target != path:
+            os.replace(target, path)
+    except OSError as error:
+        with contextlib.suppress(OSError):  # If this fails too, the next start removes the file.
             files.remove(target)
         cause = str(error)[:300].rstrip(".")
         raise OSError(
@@ -75,25 +82,39 @@ def save(folder: files.Path, checkpoint: Checkpoint) -> None:
 
 
 def load(folder: files.Path, step: int) -> Checkpoint:
-    """Raises FileNotFoundError if the checkpoint is not there, or is pruned while it is read."""
-    try:
-        return _read(folder / str(step), step)
-    except (DamagedError, OSError):
-        if step not in saved_steps(folder):
-            raise FileNotFoundError(f"{folder} no longer holds step {step}.") from None
-        raise
+    """Reads the checkpoint of a step.
+
+    Raises:
+      FileNotFoundError: There is none, or it was pruned while it was being read.
+      DamagedError: It is not what was saved.
+      OSError: The disk or the network failed.
+    """
+    path = paths(folder).get(step)
+    if path is not None:
+        try:
+            return _read(path, step)
+        except (DamagedError, OSError):
+            if step in saved_steps(folder):
+                raise
+    raise FileNotFoundError(f"{folder} does not hold step {step}.")
 
 
 def load_latest(folder: files.Path) -> Checkpoint | None:
-    """Returns the newest checkpoint that is whole, or None if there is none at all."""
+    """Returns the newest undamaged checkpoint, or None if `folder` has no checkpoints.
+
+    Raises:
+      DamagedError: Every checkpoint is damaged.
+    """
     damaged: dict[int, DamagedError] = {}
     while steps := [step for step in saved_steps(folder) if step not in damaged]:
+        newest = steps[-1]
         try:
-            checkpoint = load(folder, steps[-1])
+            checkpoint = load(folder, newest)
         except DamagedError as error:
-            damaged[steps[-1]] = error
+            damaged[newest] = error
         except FileNotFoundError:
-            if steps[-1] in saved_steps(folder):
+            # If training has pruned it meanwhile, the next listing has a newer one.
+            if newest in saved_steps(folder):
                 raise
         else:
             for failure in damaged.values():
@@ -108,49 +129,47 @@ def load_latest(folder: files.Path) -> Checkpoint | None:
 
 
 def set_aside(folder: files.Path, after: int) -> None:
-    """Removes unfinished saves, and renames the checkpoints beyond a step to free their names."""
+    """Removes unfinished saves, and renames the checkpoints beyond step `after` as damaged."""
+    saved = paths(folder)
     for path in files.children(folder):
-        if _UNFINISHED in path.name:
+        is_temporary = path.name.endswith(files.PARTIAL) or ".orbax-checkpoint-tmp" in path.name
+        is_cut_upload = (
+            path.name.isdecimal() and files.is_remote(path) and path not in saved.values()
+        )
+        if is_temporary or is_cut_upload:
             files.remove(path)
-    for step in saved_steps(folder):
+    for step, path in saved.items():
         if step > after:
-            files.rename(folder / str(step), folder / f"{step}.damaged-{os.urandom(3).hex()}")
+            files.rename(path, folder / f"{step}.damaged-{os.urandom(3).hex()}{path.suffix}")
 
 
 def prune(folder: files.Path, keep: int) -> None:
-    """A checkpoint stops counting before any of it goes, so a reader never meets half of one."""
-    for step in saved_steps(folder)[:-keep] if keep else ():
-        path = folder / str(step)
-        if not files.is_remote(folder):
-            files.rename(path, folder / f"{step}{_UNFINISHED}")
-            path = folder / f"{step}{_UNFINISHED}"
+    """Removes all but the newest `keep` checkpoints. With `keep=0` it removes none."""
+    if not keep:
+        return
+    for step, path in list(paths(folder).items())[:-keep]:
+        if not path.suffix and not files.is_remote(path):
+            # Rename a folder first, so that no reader finds half of it.
+            files.rename(path, folder / f"{step}{files.PARTIAL}")
+            path = folder / f"{step}{files.PARTIAL}"
         files.remove(path)
 
 
-def _is_step(name: str) -> bool:
-    return name.isascii() and name.isdecimal() and name == str(int(name))
+def _is_complete_folder(path: files.Path) -> bool:
+    """A local folder was renamed into place when complete. One in a bucket got a marker file."""
+    return (path / files.COMMIT).exists() if files.is_remote(path) else path.is_dir()
 
 
 def _read(path: files.Path, step: int) -> Checkpoint:
-    """A failure to copy is the file system's or the network's. One after that is damage."""
-    from emergent_icl.runs import orbax_io
+    try:
+        if path.suffix:
+            arrays, description = npz.unpack(path.read_bytes(), _DESCRIPTION)
+        else:
+            from emergent_icl.runs import orbax_io  # Only older runs pay for importing TensorStore.
 
-    with _scratch() as scratch:
-        files.copy_tree(path, scratch)
-        try:
-            arrays, metadata = orbax_io.read(scratch)
-            checkpoint = Checkpoint(step, arrays, json.loads(metadata["metrics"]))
-            whole = checkpoint.digest() == metadata["digest"]
-        except MemoryError:
-            raise
-        except Exception as error:  # Damage can surface as any error of Orbax, TensorStore or JSON.
-            raise DamagedError(f"Checkpoint {path} is damaged ({type(error).__name__}).") from error
-    if not whole:
-        raise DamagedError(f"Checkpoint {path} is damaged (its digest differs).")
-    return checkpoint
-
-
-@contextlib.contextmanager
-def _scratch() -> Iterator[files.Path]:
-    with tempfile.TemporaryDirectory(prefix="emergent-icl-", ignore_cleanup_errors=True) as folder:
-        yield files.as_path(folder) / "checkpoint"
+            arrays, description = orbax_io.read(path, step)
+    except npz.InvalidError as error:
+        raise DamagedError(f"Checkpoint {path} is damaged ({error}).") from error
+    if description["step"] != step:
+        raise DamagedError(f"Checkpoint {path} is damaged (it holds step {description['step']}).")
+    return Checkpoint(step, arrays, description["metrics"])

@@ -1,60 +1,60 @@
-"""Writes and reads one Orbax checkpoint in a local folder. In a cluster only process 0 writes.
+"""Reads the checkpoints of formats 1 to 3, which are folders that Orbax wrote.
 
-When one array fails, Orbax prints a traceback for each other that is in flight. So a write first
-makes sure of its room, and a read takes one array at a time.
+Orbax stores its arrays with TensorStore, which reads them here. Orbax's own reader would start a
+JAX backend, and so take the accelerator from a job that is training.
 """
 
-import contextlib
-import logging
-import threading
-from collections.abc import Iterator
-from typing import Any
+import hashlib
+import json
+import os
 
-import jax
-import numpy as np
-import orbax.checkpoint as ocp
+import tensorstore
 
+from emergent_icl.runs.npz import Arrays, Description, InvalidError
 from emergent_icl.storage import files
 
-_LOCK = threading.Lock()  # Orbax keeps counters of its own, and its logger is shared.
 
+def read(folder: files.Path, step: int) -> tuple[Arrays, Description]:
+    """Returns a checkpoint's arrays, and a description with its `step` and `metrics`.
 
-def write(path: files.Path, arrays: dict[str, Any], metadata: dict[str, Any]) -> None:
-    path.write_bytes(bytes(sum(array.nbytes + 4096 for array in arrays.values())))
-    files.remove(path)
-    with _checkpointer() as checkpointer:
-        checkpointer.save(path, arrays, custom_metadata=metadata)
+    Args:
+      folder: The checkpoint, such as `checkpoints/2000`.
+      step: The step that it should hold.
 
-
-def read(path: files.Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
-    with _checkpointer() as checkpointer:
-        return checkpointer.restore(path), checkpointer.metadata(path).custom_metadata
-
-
-class _OneAtATime(ocp.type_handlers.NumpyHandler):
-    async def deserialize(self, infos: Any, args: Any = None) -> list[np.ndarray]:
-        read_some = super().deserialize
-        return [(await read_some([info]))[0] for info in infos]
-
-
-@contextlib.contextmanager
-def _checkpointer() -> Iterator[Any]:
-    """Keeps Orbax from waiting for other hosts, and from logging the failures that it raises.
-
-    Its v1 API would wait: every save there is a collective of all hosts, whichever are active.
+    Raises:
+      OSError: A file could not be read.
+      InvalidError: The files were read, and are not what was saved.
     """
-    host = jax.process_index()
-    alone = ocp.options.MultiprocessingOptions(primary_host=host, active_processes={host})
-    types = ocp.type_handlers.create_type_handler_registry((np.ndarray, _OneAtATime()))
-    logger = logging.getLogger("absl")
-    with _LOCK:
-        level = logger.level
-        logger.setLevel(logging.CRITICAL)
-        try:
-            handler = ocp.PyTreeCheckpointHandler(
-                multiprocessing_options=alone, type_handler_registry=types
-            )
-            with ocp.Checkpointer(handler, multiprocessing_options=alone) as checkpointer:
-                yield checkpointer
-        finally:
-            logger.setLevel(level)
+    # Reading every file first keeps a failure of the disk or network apart from damage.
+    contents = {}
+    for path in files.walk(folder):
+        name = os.fspath(path)[len(os.fspath(folder)) + 1 :]
+        contents[name.replace(os.sep, "/")] = path.read_bytes()
+    try:
+        arrays = _arrays(contents)
+        metadata = json.loads(contents["_CHECKPOINT_METADATA"])["custom_metadata"]
+        metrics = json.loads(metadata["metrics"])
+        saved_digest = metadata["digest"]
+    except (KeyError, IndexError, TypeError, ValueError) as error:
+        raise InvalidError(type(error).__name__) from error
+    digest = hashlib.sha256(json.dumps([step, metrics], sort_keys=True).encode())
+    for name, array in sorted(arrays.items()):
+        digest.update(name.encode() + array.tobytes())
+    if digest.hexdigest() != saved_digest:
+        raise InvalidError("its digest differs")
+    return arrays, {"step": step, "metrics": metrics}
+
+
+def _arrays(contents: dict[str, bytes]) -> Arrays:
+    """Decodes the arrays, given the content of each file by its path in the checkpoint."""
+    context = tensorstore.Context()
+    memory = tensorstore.KvStore.open("memory://", context=context).result()
+    for name, content in contents.items():
+        memory.write(os.fsencode(name), content).result()
+    arrays = {}
+    for leaf in json.loads(contents["_METADATA"])["tree_metadata"].values():
+        name = leaf["key_metadata"][0]["key"]
+        store = {"driver": "ocdbt", "base": "memory://", "path": name}
+        opened = tensorstore.open({"driver": "zarr", "kvstore": store}, context=context).result()
+        arrays[name] = opened.read().result()
+    return arrays

@@ -2,7 +2,6 @@
 
 import contextlib
 import importlib.metadata
-import io
 import json
 import platform
 import threading
@@ -12,16 +11,13 @@ from typing import Any
 
 from ml_collections import ConfigDict
 
-# Imported here, and not on first use, so that it cannot race TensorFlow's background import.
-from tensorboard.compat.proto import event_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
-
 from emergent_icl import plots, settings
 from emergent_icl.errors import tell
 from emergent_icl.runs import checkpoints, curves, exports
 from emergent_icl.runs.arrays import Arrays
 from emergent_icl.runs.checkpoints import Checkpoint, DamagedError, Row
 from emergent_icl.runs.directory import Record, RunDir
+from emergent_icl.runs.events import EventLog
 from emergent_icl.runs.migrations import FORMAT
 from emergent_icl.storage import files
 
@@ -44,6 +40,7 @@ class Recorder:
         self._run, self._config, self._check_claim = run, config, check_claim
         self._record: Record = run.record() if run.exists() else {}
         self.rows: list[Row] = []
+        self._events = EventLog(run.path / "tensorboard")
         self._saved_rows, self._drawn_rows, self._drawn_at = 0, 0, time.monotonic()
 
     def begin(self, facts: Record, machine: dict[str, Any], initial: Arrays | None) -> None:
@@ -79,13 +76,7 @@ class Recorder:
         path, text = run.path / "metrics.jsonl", "".join(map(_line, self.rows))
         if not path.exists() or path.read_bytes() != text.encode():
             files.write(path, text)
-        wanted = {_event_name(row): row for row in self.rows}
-        present = {path.name for path in files.children(run.path / "tensorboard")}
-        for name in present - wanted.keys():
-            if name.endswith(".icl"):
-                files.remove(run.path / "tensorboard" / name)
-        for name in sorted(wanted.keys() - present):
-            files.write(run.path / "tensorboard" / name, _events(wanted[name]))
+        self._events.rewind(self.rows)
 
     def write(self, step: int, row: Row | None, state: Arrays | None) -> None:
         """Records an evaluation, a checkpoint, or both: the checkpoint first, holding the row."""
@@ -96,7 +87,7 @@ class Recorder:
             checkpoints.save(self._run.checkpoints, Checkpoint(step, state, recent))
             self._saved_rows = len(self.rows) + len(rows)
         if row is not None:
-            files.write(self._run.path / "tensorboard" / _event_name(row), _events(row))
+            self._events.append(row)
             files.append(self._run.path / "metrics.jsonl", _line(row))
             self.rows.append(row)
         if state is not None:
@@ -150,20 +141,6 @@ def _completed(
 
 def _line(row: Row) -> str:
     return json.dumps(row) + "\n"
-
-
-def _event_name(row: Row) -> str:
-    return f"events.out.tfevents.{row['step']:010d}.icl"
-
-
-def _events(row: Row) -> bytes:
-    event = event_pb2.Event(wall_time=time.time(), step=row["step"])
-    for tag, value in row.items():
-        if tag != "step":
-            event.summary.value.add(tag=tag, simple_value=value)
-    buffer = io.BytesIO()
-    RecordWriter(buffer).write(event.SerializeToString())
-    return buffer.getvalue()
 
 
 def _versions() -> dict[str, str]:

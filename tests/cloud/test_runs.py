@@ -1,11 +1,10 @@
-"""Runs and sweeps on gs://, through the real gcsfs and TensorStore."""
+"""Runs and sweeps on gs://, through the real gcsfs."""
 
 import concurrent.futures
 import shutil
 import threading
 
 import numpy as np
-import orbax.checkpoint as ocp
 import pytest
 
 import emergent_icl
@@ -23,7 +22,7 @@ def test_train_kill_resume_prune_and_load(bucket, storage, tiny_run, monkeypatch
     killed = threading.Event()
 
     def kill_in_the_second_save(request):
-        if any("checkpoints/4/d/" in key for key in storage.objects):
+        if b"checkpoint.json" in request.body and "a [run]*/checkpoints/2.npz" in storage.objects:
             process.kill()
             killed.set()
             raise Refusal(503)
@@ -42,7 +41,8 @@ def test_train_kill_resume_prune_and_load(bucket, storage, tiny_run, monkeypatch
     assert "at step 2" in capsys.readouterr().err
     run = emergent_icl.load(workdir)  # As a notebook that follows the job would.
     assert run.steps == [4, 6]
-    assert [path.name for path in files.children(workdir / "checkpoints")] == ["4", "6"]
+    assert [path.name for path in files.children(workdir / "checkpoints")] == ["4.npz", "6.npz"]
+    assert len(files.children(workdir / "tensorboard")) == 1
     assert (workdir / "metrics.jsonl").read_bytes() == (tiny_run / "metrics.jsonl").read_bytes()
     np.testing.assert_equal(helpers.saved(workdir), helpers.saved(tiny_run))
     assert run.evaluate()["icl/accuracy"] == helpers.metrics(tiny_run)[-1]["icl/accuracy"]
@@ -51,15 +51,6 @@ def test_train_kill_resume_prune_and_load(bucket, storage, tiny_run, monkeypatch
     with locks.claim(workdir, patient=False):
         assert helpers.call(*train, "--config.steps=8") == 2
     assert "Another process is training in gs://bucket/a [run]*" in capsys.readouterr().err
-
-
-def test_orbax_opens_a_checkpoint_straight_from_the_bucket(bucket, storage, tiny_run):
-    files.copy_tree(files.as_path(tiny_run), bucket / "run")
-    storage.requests.clear()
-    with ocp.PyTreeCheckpointer() as checkpointer:
-        there = checkpointer.restore(str(bucket / "run/checkpoints/6"))
-    np.testing.assert_equal(there, helpers.saved(tiny_run))
-    assert any("tensorstore" in request.headers["User-Agent"] for request in storage.requests)
 
 
 def test_a_run_of_format_1_resumes_in_a_bucket(bucket, tmp_path):

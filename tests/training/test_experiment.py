@@ -136,14 +136,14 @@ def test_a_directory_that_holds_other_files_is_left_alone(tmp_path, name):
 
 @pytest.mark.parametrize("damage", ["truncated", "flipped"])
 def test_a_damaged_checkpoint_falls_back_and_says_so(tiny_run, copy, capsys, damage):
-    for path in (path for path in (copy / "checkpoints/6").rglob("d/*") if path.is_file()):
-        content = np.frombuffer(path.read_bytes(), np.uint8).copy()
-        content[40::50] ^= 1
-        path.write_bytes(content[: 10 if damage == "truncated" else None].tobytes())
+    path = copy / "checkpoints/6.npz"
+    content = np.frombuffer(path.read_bytes(), np.uint8).copy()
+    content[40::50] ^= 1
+    path.write_bytes(content[: 10 if damage == "truncated" else None].tobytes())
     assert emergent_icl.load(copy).step == 4
     capsys.readouterr()
     train(tiny(), copy)
-    assert "6 is damaged" in capsys.readouterr().err
+    assert "6.npz is damaged" in capsys.readouterr().err
     helpers.assert_same_run(copy, tiny_run)
 
 
@@ -151,10 +151,10 @@ def test_a_read_that_fails_is_not_damage(copy, monkeypatch):
     def offline(*_):
         raise ConnectionError
 
-    monkeypatch.setattr(files, "copy_tree", offline)
+    monkeypatch.setattr(checkpoints, "_read", offline)
     with pytest.raises(ConnectionError):
         train(tiny({"steps": 8}), copy)
-    assert sorted(os.listdir(copy / "checkpoints")) == ["2", "4", "6"]
+    assert sorted(os.listdir(copy / "checkpoints")) == ["2.npz", "4.npz", "6.npz"]
 
 
 def test_a_signal_during_the_last_save_is_not_lost(copy, monkeypatch):

@@ -6,7 +6,8 @@ import chex
 import pytest
 
 import emergent_icl
-from emergent_icl.runs import directory
+from emergent_icl.runs import checkpoints, directory
+from emergent_icl.storage import files
 from emergent_icl.training import computation
 from tests import helpers
 
@@ -27,7 +28,7 @@ def test_an_old_run_opens_scores_and_resumes_as_it_did(fixture, tmp_path, monkey
     initial = helpers.setup(run.config).stages[0].programs.initial_state().weights
     chex.assert_trees_all_close(run.at(0).params, initial.params, atol=1e-6)
     assert run.plot_curves().axes
-    shutil.rmtree(copy / "checkpoints/4")
+    files.remove(checkpoints.paths(directory.RunDir.at(copy).checkpoints)[4])
     helpers.train(emergent_icl.get_config(copy / "config.json", {"steps": 6}), copy)
     resumed = helpers.metrics(copy)
     assert resumed[:2] == expected and [row["step"] for row in resumed] == [2, 4, 6]

@@ -38,7 +38,7 @@ def test_runs_from_other_first_weights_are_not_seeds_of_one_point(tiny_run, tmp_
     parent = shutil.copytree(tiny_run, tmp_path / "parent")
     for seed in range(3):
         if seed == 2:
-            shutil.rmtree(parent / "checkpoints/6")
+            (parent / "checkpoints/6.npz").unlink()
         train(tiny(SHORT | {"init_from": parent, "seed": seed}), tmp_path / f"runs/{seed}")
     points = emergent_icl.table(tmp_path / "runs").sort_values("seed")["point"].tolist()
     assert points[0] == points[1] != points[2] and "first weights" in points[2]

@@ -1,5 +1,6 @@
 """Real processes that are killed, signalled or out of disk."""
 
+import os
 import signal
 import sys
 import time
@@ -26,21 +27,29 @@ def start(workdir, **options):
 
 
 def test_kill_and_sigterm_change_nothing(uninterrupted, tmp_path):
+    def is_saving():
+        names = os.listdir(tmp_path / "checkpoints") if (tmp_path / "checkpoints").exists() else []
+        return "70.npz" in names and len(names) > 1
+
+    def has_evaluated(step):
+        return f'"step": {step},' in (tmp_path / "metrics.jsonl").read_text()
+
     moments = [
-        ("checkpoints/140.orbax-checkpoint-tmp*", signal.SIGKILL),  # During a save.
-        ("tensorboard/*0180.icl", signal.SIGKILL),  # With metrics ahead of the checkpoints.
-        ("tensorboard/*0240.icl", signal.SIGTERM),
+        (is_saving, signal.SIGKILL),
+        (lambda: has_evaluated(180), signal.SIGKILL),  # With metrics ahead of the checkpoints.
+        (lambda: has_evaluated(240), signal.SIGTERM),
     ]
-    for sign, number in moments:
+    for is_time, number in moments:
         process = start(tmp_path)
-        while not any(tmp_path.glob(sign)) and process.poll() is None:
+        while not is_time() and process.poll() is None:
             time.sleep(0.001)
         process.send_signal(number)
         _, errors = helpers.finish(process, 143 if number == signal.SIGTERM else -9)
     assert f"Stopped and saved at step {RunDir.at(tmp_path).saved_steps()[-1]}" in errors
     helpers.finish(start(tmp_path))
     helpers.assert_same_run(tmp_path, uninterrupted)
-    assert not list(tmp_path.glob("checkpoints/*tmp*"))
+    assert not list(tmp_path.glob("checkpoints/*.partial"))
+    assert len(os.listdir(tmp_path / "tensorboard")) == 1
 
 
 def test_a_full_disk_leaves_the_earlier_checkpoints_whole(tiny_run, tmp_path):

@@ -30,17 +30,15 @@ def test_any_path_is_a_work_directory(tiny_run, tmp_path):
 
 
 def test_a_save_that_cannot_be_read_back_neither_counts_nor_prunes(copy, monkeypatch):
-    copy_tree = files.copy_tree
+    write = files.write
 
-    def lossy(source, target):
-        copy_tree(source, target)
-        if target.name.startswith("8.") and target.is_dir():
-            shutil.rmtree(target / "ocdbt.process_0")
+    def lossy(path, content):
+        write(path, content[:-1] if path.name.startswith("8.npz") else content)
 
-    monkeypatch.setattr(files, "copy_tree", lossy)
+    monkeypatch.setattr(files, "write", lossy)
     with pytest.raises(OSError, match="Could not save"):
         train(tiny({"steps": 8, "keep_checkpoints": 1}), copy)
-    assert sorted(os.listdir(copy / "checkpoints")) == ["2", "4", "6"]
+    assert sorted(os.listdir(copy / "checkpoints")) == ["2.npz", "4.npz", "6.npz"]
     assert RunDir.at(copy).state(8) == "started"
 
 
@@ -55,7 +53,7 @@ def test_finished_results_outlive_their_checkpoints(tiny_run, copy):
 
 
 def test_training_again_over_a_lost_checkpoint_is_announced_and_keeps_the_rows(copy, capsys):
-    shutil.rmtree(copy / "checkpoints/6")
+    (copy / "checkpoints/6.npz").unlink()
     before = (copy / "metrics.jsonl").read_text()
     train(tiny({"steps": 8}), copy)
     assert "trains again from there" in capsys.readouterr().err
@@ -63,16 +61,16 @@ def test_training_again_over_a_lost_checkpoint_is_announced_and_keeps_the_rows(c
 
 
 def test_load_moves_on_when_its_checkpoint_is_pruned_under_it(copy, monkeypatch):
-    shutil.move(copy / "checkpoints/6", copy / "later")
-    copy_tree = files.copy_tree
+    shutil.move(copy / "checkpoints/6.npz", copy / "later")
+    read = checkpoints._read
 
-    def overtaken(source, target):
-        if source.parent.name == "4" and (copy / "later").exists():
-            shutil.move(copy / "later", copy / "checkpoints/6")
+    def overtaken(path, step):
+        if step == 4:
+            shutil.move(copy / "later", copy / "checkpoints/6.npz")
             checkpoints.prune(files.as_path(copy / "checkpoints"), 1)
-        copy_tree(source, target)
+        return read(path, step)
 
-    monkeypatch.setattr(files, "copy_tree", overtaken)
+    monkeypatch.setattr(checkpoints, "_read", overtaken)
     run = emergent_icl.load(copy)
     assert (run.step, run.steps) == (6, [6])
     with pytest.raises(UserError, match="no checkpoint at step 2"):
