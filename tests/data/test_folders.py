@@ -18,7 +18,13 @@ def count(tree, label=""):
 
 
 @pytest.mark.parametrize(
-    "tree", ["owl hen", "A a c++ c#", "w/barn_owl w/snowy_owl w/hen", "a_1 a_2 b_1 b_2"]
+    "tree",
+    [
+        *("owl hen", "A a c++ c#", "w/barn_owl w/snowy_owl w/hen", "a_1 a_2 b_1 b_2"),
+        *("train truck ship", "test_tube beaker", "01_owl 02_owl", "character01 character02"),
+        *("red_car red_bus blue_car blue_bus", "all images unsorted", "con contest", "- + train"),
+        *("toy_train steam_train", "train_1 train_2", "ab Ab AB", "owl_test hen_test"),
+    ],
 )
 def test_folders_side_by_side_are_classes(tree):
     assert count(tree) == count(tree, "path") == len(tree.split())
@@ -32,9 +38,12 @@ def test_folders_side_by_side_are_classes(tree):
         ("done/owl done/hen inbox", "inbox"),
         ("owl hen owl/small", "owl/small"),
         ("owl hen small/owl small/hen", "small/"),
-        ("owl hen Unsorted", "Unsorted"),
-        ("owl hen train", "train"),
-        ("owl Owl.zip hen", "owl"),
+        ("train test", "train"),
+        ("Training.zip val", "val"),
+        ("owl hen OwlTest", "OwlTest"),
+        ("train-owl dev-owl hen", "dev-owl"),
+        ("7train 7test 8train", "7test"),
+        ("owl owl(valid) hen", "owl"),
     ],
 )
 def test_any_other_tree_is_refused_until_the_user_decides(tree, named):
@@ -65,9 +74,7 @@ def test_splits_are_merged_by_name_on_request(tree):
         ("a/owl/images a/hen/images b/owl/images b/hen/images", "([a-z]+)/images"),
         ("owl_train owl_test hen_train hen_test", "([a-z]+)_(?:train|test)$"),
         ("owl_train owl hen_train hen", "/([a-z]+)"),
-        ("owl_seen owl_unseen hen_seen hen_unseen", "/([a-z]+)"),
-        ("old-owl new-owl old-hen new-hen", "-(.*)"),
-        ("a/00.owl a/01.hen b/owl b/Hen", "([A-Za-z]+)$"),
+        ("a/owl_train a/hen_train b/owl_test b/hen_test", "([a-z]+)_"),
         ("a/Greek/character01 a/Latin/character01 b/Greek/character01", "([^/]+)/([^/]+)$"),
     ],
 )

@@ -8,12 +8,11 @@ from collections.abc import Hashable, Iterable
 
 from emergent_icl.errors import UserError, require
 
-Parts = tuple[str, ...]
+Parts = tuple[str, ...]  # A path, cut at its slashes.
 
-_NO_SUBJECT = re.compile(
-    r"\b((train|test|eval|val|dev)(ing|id|idation|uation)?|hold ?out|character\d+)\b"
-    r"|^(un(sorted|labell?ed|classified|categori[sz]ed)|thumbs|thumbnails?|images|all)"
-    r"( set| images)?$"
+_SPLIT_NAMES = (
+    *("train", "training", "test", "testing", "val", "valid", "validation"),
+    *("dev", "eval", "evaluation", "holdout"),
 )
 _CHOICES = (
     "Say what a class is: data.label=path for each folder of pictures, data.label=name for all "
@@ -24,25 +23,39 @@ _CHOICES = (
 
 
 def classes(folders: Iterable[str], label: str) -> dict[str, str]:
-    """Maps each folder, a path that starts with the root's name, to the first one of its class."""
+    """Groups folders into classes.
+
+    Args:
+      folders: The paths of the folders that hold pictures. Each starts with the root's name.
+      label: The setting `data.label`.
+
+    Returns:
+      For each folder, the first folder of its class.
+
+    >>> classes(["birds/test/owl", "birds/train/owl"], "([a-z]+)$")
+    {'birds/test/owl': 'birds/test/owl', 'birds/train/owl': 'birds/test/owl'}
+    """
     tree = sorted({tuple(folder.split("/")) for folder in folders})
     paths = ["/".join(parts) for parts in tree]
-    keys: Iterable[Hashable]
+    keys: Iterable[Hashable]  # Folders of one class get equal keys.
     if not label:
         _require_side_by_side(tree)
-        _require_subjects({path: _plain(parts[-1]) for path, parts in zip(paths, tree)})
+        _require_no_splits(tree)
         keys = paths
     elif label == "path":
         keys = paths
-    elif label == "top":  # Below any folders that only wrap the data, as a zip's often does.
+    elif label == "top":
+        # Skip any folders that only wrap the data, as the top folder of a zip often does.
         wrappers = posixpath.commonpath(paths).count("/") + 1
         keys = [parts[: wrappers + 1] for parts in tree]
     elif label == "name":
-        keys = _names_in_splits(tree)
+        _require_split_then_class(tree)
+        _require_no_splits(tree)
+        keys = [_normalized(parts[-1]) for parts in tree]
     else:
         keys = [_captured(label, path) for path in paths]
-    first: dict[Hashable, str] = {}
-    return {path: first.setdefault(key, path) for path, key in zip(paths, keys)}
+    first_of_class: dict[Hashable, str] = {}
+    return {path: first_of_class.setdefault(key, path) for path, key in zip(paths, keys)}
 
 
 def _require_side_by_side(tree: list[Parts]) -> None:
@@ -54,38 +67,35 @@ def _require_side_by_side(tree: list[Parts]) -> None:
         )
 
 
-def _names_in_splits(tree: list[Parts]) -> list[str]:
-    """The name of each folder, in a tree of the form split/class."""
-    names = [_plain(parts[-1]) for parts in tree]
-    children = collections.Counter(parts[:-1] for parts in tree)
-    among_others = {name for name, parts in zip(names, tree) if children[parts[:-1]] > 1}
+def _require_split_then_class(tree: list[Parts]) -> None:
+    """Refuses uneven depths, and trees like owl/images, hen/images, whose last name is no class."""
+    names = [_normalized(parts[-1]) for parts in tree]
     uses = collections.Counter(names)
+    children = collections.Counter(parts[:-1] for parts in tree)
+    with_siblings = {name for name, parts in zip(names, tree) if children[parts[:-1]] > 1}
     for name, parts in zip(names, tree):
         require(
-            len(parts) == len(tree[0]) and (uses[name] == 1 or name in among_others),
+            len(parts) == len(tree[0]) and (uses[name] == 1 or name in with_siblings),
             f"data.label=name needs folders of the form split/class, which {'/'.join(parts)} "
             f"does not have beside {'/'.join(tree[0])}. {_CHOICES}",
         )
-    one_of_each = dict(zip(names, map("/".join, tree)))
-    _require_subjects({path: name for name, path in one_of_each.items()})
-    return names
 
 
-def _require_subjects(names: dict[str, str]) -> None:
-    """Refuses names under which one subject could be both trained on and held out."""
-    first: dict[str, str] = {}
-    for path, name in names.items():
-        require(not _NO_SUBJECT.search(name), f"{path} is not named like a class. {_CHOICES}")
-        twin = first.setdefault(re.sub(r"^\d+\W+", "", name), path)
-        require(twin == path, f"{twin} and {path} may be one class. {_CHOICES}")
-    words = [set(name.split()) for name in first]
-    uses = collections.Counter(word for own in words for word in own)
-    all_share = all(any(uses[word] > 1 for word in own) for own in words)
-    require(
-        not all_share or re.search(r"\d", "".join(first)),
-        f"Every folder's name shares a word with another's, as {next(iter(names))} does, so "
-        f"several may be one class. {_CHOICES}",
-    )
+def _require_no_splits(tree: list[Parts]) -> None:
+    """Refuses two names that differ only by a split's name, such as owl_train and owl_test.
+
+    As two classes, they would let one subject be both trained on and held out.
+    """
+    first_with_subject: dict[Parts, Parts] = {}
+    for parts in tree:
+        words = _words(parts[-1])
+        subject = tuple(word for word in words if word not in _SPLIT_NAMES)
+        first = first_with_subject.setdefault(subject, parts)
+        require(
+            sorted(_words(first[-1])) == sorted(words),
+            f"{'/'.join(first)} and {'/'.join(parts)} differ only by the name of a split, so they "
+            f"may not be two classes. {_CHOICES}",
+        )
 
 
 def _captured(pattern: str, path: str) -> Parts:
@@ -95,16 +105,26 @@ def _captured(pattern: str, path: str) -> Parts:
         raise UserError(f"data.label={pattern!r} is no regular expression: {error}.") from None
     if not found or not found.lastindex:
         raise UserError(f"data.label={pattern!r} captures nothing in {path}. {_CHOICES}")
-    return tuple(_plain(group) for group in found.groups() if group is not None)
+    return tuple(_normalized(group) for group in found.groups() if group is not None)
 
 
-def _plain(name: str) -> str:
-    """A name without what spelling changes.
+def _words(name: str) -> list[str]:
+    """Cuts a name into words and numbers, in lower case. A name that has none stays whole.
 
-    >>> _plain("Snowy_Owl.zip"), _plain("A")
+    >>> _words("snowyOwl_Train2.zip"), _words("+")
+    (['snowy', 'owl', 'train', '2'], ['+'])
+    """
+    spaced = re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name)
+    return re.findall(r"[^\W\d_]+|\d+", _normalized(spaced).casefold()) or [name]
+
+
+def _normalized(name: str) -> str:
+    """Removes differences of case, of separators between words, and of being zipped.
+
+    >>> _normalized("Snowy_Owl.zip"), _normalized("A")
     ('snowy owl', 'A')
     """
     name = re.sub(r"(?i)\.zip$", "", unicodedata.normalize("NFC", name)).strip()
     if len(name) == 1:
-        return name  # A and a are different letters.
+        return name  # In a data set of letters, A and a are different classes.
     return re.sub(r"(?<=[^\W_])[ _-]+(?=[^\W_])", " ", name.casefold())
