@@ -4,107 +4,67 @@ import collections
 import dataclasses
 import functools
 import hashlib
-import io
 import itertools
 import math
-import re
-import unicodedata
-from collections.abc import Callable, Iterable, Iterator
 
 import numpy as np
 from ml_collections import ConfigDict
 
-from emergent_icl import settings
-from emergent_icl.errors import UserError, require
+from emergent_icl.data.readers.texts import read, read_as_before
+from emergent_icl.data.words import split
+from emergent_icl.errors import require
 from emergent_icl.storage import files
 
-WINDOW = 128  # How far back `burstiness` looks.
+WINDOW = 128  # How many tokens back `burstiness` looks.
 _SLOPE_RANKS = 1_000
-_JOINERS = "\u200c\u200d"  # Part of the spelling in Persian and in Indian scripts.
-_INVISIBLE = "\u00ad\u2060\ufeff"  # Say only where a line may break.
-
-
-def words(text: str) -> Iterator[str]:
-    """Whatever stands between spaces. It suits text that is already tokenised."""
-    return map(re.Match.group, re.finditer(r"\S+", text))
-
-
-def bare_words(text: str) -> Iterator[str]:
-    """Runs of letters, without punctuation or digits.
-
-    >>> list(bare_words("the cat’s hat, 2 'mats'."))
-    ['the', "cat's", 'hat', 'mats']
-    """
-    found = (c for c in set(text) if unicodedata.category(c)[0] in "LM")
-    run = f"[a{''.join(found)}]+"  # With `a`, since a class of characters cannot be empty.
-    matches = re.finditer(f"{run}(?:['{_JOINERS}]+{run})*", text.replace("’", "'"))
-    return map(re.Match.group, matches)
-
-
-UNITS: dict[str, Callable[[str], Iterable[str]]] = {
-    "words": words,
-    "bare_words": bare_words,
-    "characters": iter,
-}
-settings.offer("data.unit", UNITS)
-
-
-def read(path: files.Path) -> str:
-    """Reads a UTF-8 file, whatever its line ends."""
-    try:
-        text = io.TextIOWrapper(io.BytesIO(path.read_bytes()), "utf-8-sig").read()
-    except UnicodeDecodeError:
-        text = "\0"
-    if "\0" in text:
-        raise UserError(f"{path} is not UTF-8 text. Save it as UTF-8.")
-    return text
-
-
-def split(text: str, unit: str, fold_case: bool = False) -> Iterable[str]:
-    """Cuts a text into tokens. Words are in lower case."""
-    text = unicodedata.normalize("NFC", text)
-    if unit == "characters":
-        return text
-    if not fold_case:
-        return UNITS[unit](re.sub(f"[{_INVISIBLE}]", "", text).lower())
-    if unit == "bare_words":
-        text = re.sub(f"[{_JOINERS}]", " ", text)
-    return UNITS[unit](text.casefold())
+# A run of this many tokens that occurs twice is a copy, and not just a common phrase.
+# Both must be powers of two.
+_PASSAGE_WORDS = 32
+_PASSAGE_CHARACTERS = 256
 
 
 @dataclasses.dataclass(frozen=True)
 class Part:
-    """Tokens, and the lengths of the unbroken pieces of text that they were joined from."""
+    """Some pieces of a text, joined end to end.
+
+    Attributes:
+      tokens: The tokens of all the pieces.
+      pieces: The length of each piece.
+    """
 
     tokens: np.ndarray
     pieces: np.ndarray
 
     @classmethod
     def at(cls, tokens: np.ndarray, places: np.ndarray) -> "Part":
-        seams = np.flatnonzero(np.diff(places) > 1) + 1
-        return cls(tokens[places], np.diff([0, *seams, len(places)]))
+        """Takes the tokens at some increasing positions. Each gap starts a new piece."""
+        boundaries = np.flatnonzero(np.diff(places) > 1) + 1
+        return cls(tokens[places], np.diff([0, *boundaries, len(places)]))
 
     @classmethod
     def whole(cls, tokens: np.ndarray) -> "Part":
+        """Takes all the tokens as one piece."""
         return cls(tokens, np.array([len(tokens)]))
 
     def starts(self, rng: np.random.Generator, span: int, count: int) -> np.ndarray:
-        """Draws places that have `span` more tokens of their own piece after them."""
-        room = np.cumsum(np.maximum(self.pieces - span, 0))
-        drawn = rng.integers(room[-1], size=count)
-        passed_over = np.cumsum(self.pieces) - span - room
-        return drawn + passed_over[np.searchsorted(room, drawn, side="right")]
+        """Draws `count` positions, uniformly among those with `span` more tokens in their piece."""
+        # Number the valid positions from 0, draw among those, and add back the invalid ones.
+        valid_so_far = np.cumsum(np.maximum(self.pieces - span, 0))
+        drawn = rng.integers(valid_so_far[-1], size=count)
+        piece = np.searchsorted(valid_so_far, drawn, side="right")
+        invalid_before = np.cumsum(self.pieces) - span - valid_so_far
+        return drawn + invalid_before[piece]
 
 
 @dataclasses.dataclass(frozen=True)
 class Corpus:
-    """Tokens are numbered from 0 by their frequency in the training part alone.
+    """A text whose tokens are numbered from 0 by their frequency in the training part.
 
     Attributes:
       names: Each token's text. Those that the training part lacks come last.
       tokens: The whole text.
-      held: Which of its tokens are not trained on.
-      passage: How many tokens in a row make a copy, and not a common phrase.
+      held: For each position, whether it is held out of training.
+      passage: How many equal tokens in a row count as a copy.
     """
 
     names: list[str]
@@ -114,47 +74,64 @@ class Corpus:
 
     @classmethod
     def load(cls, data: ConfigDict) -> "Corpus":
+        """Reads, cuts and splits the text that `config.data` describes."""
+        path = files.as_path(data.path)
+        require(path.exists(), f"data.path={data.path} does not exist.")
+        former_reading = data.get("former_reading", False)
+        text = read_as_before(path) if former_reading else read(path)
+        units = split(text, data.unit, data.fold_case, former_reading)
+
+        # Number the tokens in order of first appearance, then again by their training frequency.
         numbers: dict[str, int] = collections.defaultdict(itertools.count().__next__)
-        text = "\n".join(read(path).strip() for path in _files(data.path))
-        units = split(text, data.unit, data.fold_case)
         tokens = np.fromiter(map(numbers.__getitem__, units), np.int32)
         require(numbers, f"data.path={data.path} holds no {data.unit}.")
-        held = _held(len(tokens), data)
-        order = np.argsort(-np.bincount(tokens[~held], minlength=len(numbers)), kind="stable")
-        names, ranked = list(numbers), np.argsort(order).astype(np.int32)[tokens]
+        held = _holdout_mask(len(tokens), data)
+        counts = np.bincount(tokens[~held], minlength=len(numbers))
+        commonest_first = np.argsort(-counts, kind="stable")
+        ranks = np.argsort(commonest_first).astype(np.int32)
+        names = list(numbers)
         return cls(
-            [names[i] for i in order], ranked, held, 256 if data.unit == "characters" else 32
+            names=[names[number] for number in commonest_first],
+            tokens=ranks[tokens],
+            held=held,
+            passage=_PASSAGE_CHARACTERS if data.unit == "characters" else _PASSAGE_WORDS,
         )
 
     @functools.cached_property
     def training(self) -> Part:
+        """The text that is not held out."""
         return Part.at(self.tokens, np.flatnonzero(~self.held))
 
     @functools.cached_property
     def holdout(self) -> Part:
-        """The rest of the text, without the passages that the training part has too."""
+        """The held-out text, without the passages that the training part has too."""
         places = np.flatnonzero(self.held)
-        return Part.at(self.tokens, places[~self.trained_in(self, self.tokens[places])])
+        copied = self.trained_in(self, self.tokens[places])
+        return Part.at(self.tokens, places[~copied])
 
     @functools.cached_property
     def digest(self) -> bytes:
-        training, rest = self.training.tokens, self.tokens[self.held]
-        described = repr((self.names, len(training))).encode()
-        return hashlib.sha256(described + training.tobytes() + rest.tobytes()).digest()
+        """A hash of the tokens and their split, which does not depend on how files were saved."""
+        training = self.training.tokens
+        held_out = self.tokens[self.held]
+        header = repr((self.names, len(training))).encode()
+        return hashlib.sha256(header + training.tobytes() + held_out.tobytes()).digest()
 
     def trained_in(self, other: "Corpus", tokens: np.ndarray) -> np.ndarray:
-        """Says which of some tokens of this text lie in a passage of `other`'s training part."""
-        ours, theirs = self._passages(tokens), other._passages(other.training.tokens)
+        """Marks those `tokens` of this text that lie in a passage of `other`'s training part."""
+        ours = self._passage_hashes(tokens)
+        theirs = other._passage_hashes(other.training.tokens)
         if not len(ours) or not len(theirs):
             return np.zeros(len(tokens), bool)
         theirs.sort()
-        copied = theirs[np.searchsorted(theirs[:-1], ours)] == ours
-        return np.convolve(copied, np.ones(self.passage, bool))
+        starts_a_copy = theirs[np.searchsorted(theirs[:-1], ours)] == ours
+        return np.convolve(starts_a_copy, np.ones(self.passage, bool))
 
-    def _passages(self, tokens: np.ndarray) -> np.ndarray:
-        """Hashes every run of `passage` tokens, by joining runs of half the length."""
+    def _passage_hashes(self, tokens: np.ndarray) -> np.ndarray:
+        """Hashes every run of `passage` tokens, by joining the hashes of runs half as long."""
         digests = b"".join(hashlib.sha256(name.encode()).digest()[:8] for name in self.names)
-        hashes, span = np.frombuffer(digests, np.uint64)[tokens], 1
+        hashes = np.frombuffer(digests, np.uint64)[tokens]
+        span = 1
         while span < self.passage:
             hashes = hashes[:-span] * np.uint64(0x9E3779B97F4A7C15) + hashes[span:]
             hashes ^= hashes >> np.uint64(32)
@@ -163,50 +140,70 @@ class Corpus:
 
 
 def shuffled(rng: np.random.Generator, tokens: np.ndarray, run: int) -> np.ndarray:
-    """Cuts a text into runs of tokens, and shuffles those. Every frequency stays."""
-    whole = len(tokens) // run * run
-    runs = tokens[:whole].reshape(-1, run)
-    return np.concatenate([runs[rng.permutation(len(runs))].ravel(), tokens[whole:]])
+    """Cuts a text into runs of `run` tokens, and shuffles those. Token frequencies do not change.
+
+    >>> shuffled(np.random.default_rng(0), np.arange(7), run=2).tolist()
+    [4, 5, 0, 1, 2, 3, 6]
+    """
+    end = len(tokens) // run * run
+    runs = tokens[:end].reshape(-1, run)
+    return np.concatenate([runs[rng.permutation(len(runs))].ravel(), tokens[end:]])
 
 
 def zipf_slope(tokens: np.ndarray) -> float | None:
-    """Fits log frequency to log rank, over the 1,000 commonest tokens."""
-    counts = np.sort(np.unique(tokens, return_counts=True)[1])[::-1][:_SLOPE_RANKS]
+    """Fits a line to log frequency against log rank, over the 1,000 commonest tokens.
+
+    Returns:
+      The slope, or None if all the tokens are the same.
+
+    >>> round(zipf_slope(np.repeat([0, 1, 2], [6, 3, 2])), 3)
+    -1.0
+    """
+    _, counts = np.unique(tokens, return_counts=True)
+    counts = np.sort(counts)[::-1][:_SLOPE_RANKS]
     if len(counts) < 2:
         return None
-    return float(np.polyfit(np.log(np.arange(1, len(counts) + 1)), np.log(counts), 1)[0])
+    ranks = np.arange(1, len(counts) + 1)
+    slope, _ = np.polyfit(np.log(ranks), np.log(counts), 1)
+    return float(slope)
 
 
 def burstiness(tokens: np.ndarray, common: int) -> float | None:
-    """How often a token beyond the `common` commonest occurs among the WINDOW before it."""
+    """Measures how often a rare token has already occurred among the `WINDOW` tokens before it.
+
+    Args:
+      tokens: A text.
+      common: How many of the commonest tokens are not rare.
+
+    Returns:
+      A share of the rare tokens' occurrences, or None if there are none.
+
+    >>> burstiness(np.array([0, 0, 0, 1, 1, 2, 3]), common=1)
+    0.25
+    """
     ranks = np.argsort(np.argsort(-np.bincount(tokens), kind="stable"))
     places = np.flatnonzero((ranks >= common)[tokens])
     if not len(places):
         return None
-    places = places[np.argsort(tokens[places], kind="stable")]
+    places = places[np.argsort(tokens[places], kind="stable")]  # Each token's positions in a row.
     recurs = (np.diff(tokens[places]) == 0) & (np.diff(places) <= WINDOW)
     return float(recurs.sum() / len(places))
 
 
-def _held(count: int, data: ConfigDict) -> np.ndarray:
-    """Marks the middle of each of some equal parts. A longer text has more, and longer ones."""
-    total, held = round(data.holdout_share * count), np.zeros(count, bool)
+def _holdout_mask(count: int, data: ConfigDict) -> np.ndarray:
+    """Marks which of `count` positions are held out.
+
+    The text is cut into equal sections, and the middle of each is held out. Both the number of
+    pieces and their length grow with the square root of the text's length.
+    """
+    total = round(data.holdout_share * count)
+    held = np.zeros(count, bool)
     if data.holdout_from == "end":
         held[count - total :] = True
         return held
     pieces = max(1, math.isqrt(total) // 16)
-    for part in np.array_split(held, pieces):
-        start = (len(part) - total // pieces) // 2
-        part[start : start + total // pieces] = True
+    length = total // pieces
+    for section in np.array_split(held, pieces):
+        start = (len(section) - length) // 2
+        section[start : start + length] = True
     return held
-
-
-def _files(given: str) -> list[files.Path]:
-    path = files.as_path(given)
-    require(path.exists(), f"data.path={given} does not exist.")
-    if not path.is_dir():
-        return [path]
-    visible = [child for child in files.children(path) if not child.name.startswith(".")]
-    found = [child for child in visible if child.suffix.lower() == ".txt" and not child.is_dir()]
-    require(found, f"data.path={given} holds no .txt file. Give a text file, or a folder of them.")
-    return found

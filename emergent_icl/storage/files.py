@@ -31,6 +31,12 @@ def is_pretrained(path: PathLike) -> bool:
     return os.fspath(path).startswith(PRETRAINED)
 
 
+def is_hidden(name: str) -> bool:
+    """Says whether a file or folder of this name is hidden, or was left by an operating system."""
+    system_names = ("__MACOSX", "@eaDir", "lost+found", "Thumbs.db", "desktop.ini")
+    return name.startswith(".") or name in system_names
+
+
 def as_path(path: PathLike) -> Path:
     """Returns an absolute path."""
     text = os.fspath(path)

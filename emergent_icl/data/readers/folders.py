@@ -93,7 +93,7 @@ def _walk(
     except OSError as error:
         raise UserError(f"{name} cannot be read: {error}") from None
     for child in children:
-        if not _is_hidden(child.name):
+        if not files.is_hidden(child.name):
             yield from _walk(child, f"{name}/{child.name}", archives, (*above, real))
 
 
@@ -110,13 +110,9 @@ def _unpack(entry: Entry, archives: contextlib.ExitStack) -> Iterator[Entry]:
         ) from None
     for member in archive.infolist():
         inner = posixpath.normpath(member.filename.replace("\\", "/"))
-        if not member.is_dir() and not any(map(_is_hidden, inner.split("/"))):
+        if not member.is_dir() and not any(map(files.is_hidden, inner.split("/"))):
             opener = functools.partial(archive.open, member)
             yield from _unpack(Entry(f"{entry.name}/{inner}", opener), archives)
-
-
-def _is_hidden(name: str) -> bool:
-    return name.startswith(".") or name in ("__MACOSX", "@eaDir", "lost+found")
 
 
 def _is_picture(entry: Entry) -> bool:
