@@ -6,14 +6,15 @@ import re
 import setuptools
 
 _ROOT = pathlib.Path(__file__).parent
+_VERSION = re.findall(r'__version__ = "(.*)"', (_ROOT / "emergent_icl/__init__.py").read_text())[0]
+# TensorFlow only feeds data here. Its smaller CPU build exists for x86-64 Linux and Windows.
 _X86 = "(platform_machine == 'x86_64' and sys_platform == 'linux') or sys_platform == 'win32'"
 _OTHER = "(platform_machine != 'x86_64' or sys_platform != 'linux') and sys_platform != 'win32'"
+_JAX_VERSIONS = ">=0.10"
 
 setuptools.setup(
     name="emergent-icl",
-    version=re.findall(r'__version__ = "(.*)"', (_ROOT / "emergent_icl/__init__.py").read_text())[
-        0
-    ],
+    version=_VERSION,
     description="Study when in-context learning emerges, after Chan et al. 2022.",
     long_description=(_ROOT / "README.md").read_text(encoding="utf-8"),
     long_description_content_type="text/markdown",
@@ -37,7 +38,7 @@ setuptools.setup(
         "filelock>=3.15",
         "gcsfs>=2026.12",  # For writes that name the generation they replace.
         "importlib_resources",  # TFDS imports it without declaring it.
-        "jax>=0.10",
+        f"jax{_JAX_VERSIONS}",
         "jinja2>=3.1",
         "matplotlib>=3.8",
         "ml-collections>=1.1",
@@ -49,6 +50,7 @@ setuptools.setup(
         "platformdirs",
         "protobuf>=6.31.1",  # tensorflow-metadata admits older ones, then fails to import.
         "psutil",
+        "requests",
         "scipy>=1.13",
         "tensorboard>=2.20",
         "tensorflow-datasets>=4.9.10",
@@ -57,6 +59,8 @@ setuptools.setup(
         "tqdm",
     ],
     extras_require={
+        "cuda": [f"jax[cuda13]{_JAX_VERSIONS}"],
+        "tpu": [f"jax[tpu]{_JAX_VERSIONS}"],
         "dev": ["ipykernel", "mypy", "nbclient", "nbformat", "pytest", "pytest-xdist", "ruff"],
     },
     entry_points={"console_scripts": ["emergent-icl = emergent_icl.cli:main"]},
