@@ -3,12 +3,9 @@
 import contextlib
 import os
 import pathlib
-import re
 import tempfile
-import warnings
 import zipfile
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import platformdirs
@@ -17,29 +14,38 @@ Arrays = dict[str, np.ndarray]
 
 
 def directory() -> pathlib.Path:
+    """Returns the folder that `EMERGENT_ICL_CACHE` names, or else one in the user's cache."""
     chosen = os.environ.get("EMERGENT_ICL_CACHE")
     return pathlib.Path(chosen) if chosen else platformdirs.user_cache_path("emergent-icl")
 
 
 def arrays(key: str, build: Callable[[], Arrays]) -> Arrays:
-    """Returns `build()`, from disk if it was stored under `key`, a digest of all its inputs."""
+    """Reads arrays from the cache, or builds and stores them.
+
+    Args:
+      key: A hash of everything that the arrays depend on.
+      build: Makes the arrays. It is called if they are missing or damaged.
+
+    Returns:
+      The arrays by name.
+    """
     path = directory() / "banks" / f"{key}.npz"
     with contextlib.suppress(OSError, ValueError, KeyError, EOFError, zipfile.BadZipFile):
-        with np.load(path) as stored:  # The archive's CRCs catch damage.
+        with np.load(path) as stored:  # The archive's checksums detect damage.
             found = dict(stored)
         if found.pop("key") == key:
             return found
-    built: dict[str, Any] = build()
+    built = build()
     with contextlib.suppress(OSError):  # A full or read-only cache must not stop a run.
         path.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(dir=path.parent) as scratch:
-            np.savez(f"{scratch}/bank.npz", key=key, **built)
+            np.savez(f"{scratch}/bank.npz", key=key, **built)  # type: ignore[arg-type]
             os.replace(f"{scratch}/bank.npz", path)
     return built
 
 
 def cache_compilation() -> None:
-    """Turns on JAX's persistent cache, unless the user has set up their own."""
+    """Turns on JAX's persistent cache of compiled programs, unless the user has set one up."""
     import jax
 
     if jax.config.values["jax_compilation_cache_dir"]:
@@ -51,14 +57,3 @@ def cache_compilation() -> None:
         return
     jax.config.update("jax_compilation_cache_dir", str(folder))
     jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
-    show = warnings.showwarning
-
-    # JAX warns of a damaged entry and compiles again, but stores the result only under a free name.
-    def discard_damaged(message: Warning | str, *args: Any, **kwargs: Any) -> None:
-        damaged = re.match(r"Error reading persistent .* entry for '(\w+)'", str(message))
-        if not damaged:
-            return show(message, *args, **kwargs)
-        for entry in folder.glob(f"{damaged[1]}-*"):
-            entry.unlink(missing_ok=True)
-
-    warnings.showwarning = discard_damaged

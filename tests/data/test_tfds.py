@@ -1,5 +1,6 @@
 import concurrent.futures
 import errno
+import hashlib
 import http.server
 import itertools
 import socket
@@ -149,18 +150,27 @@ def test_a_bucket_is_sent_what_was_prepared_on_disk(tfds, tmp_path, expected, mo
 
 
 def test_a_silent_server_is_given_up(tfds, tmp_path, monkeypatch):
-    monkeypatch.setattr(tfds_downloads, "STALL_SECONDS", 0.05)
+    monkeypatch.setattr(tfds_downloads, "ANSWER_SECONDS", 0.05)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with socket.create_server(("127.0.0.1", 0)) as server:
         url = f"http://127.0.0.1:{server.getsockname()[1]}/tiles.zip"
         tiles = register(tfds, fetch=lambda manager: manager.download(url))
+        tiles.url_infos = {url: tfds.download.checksums.UrlInfo(tfds.core.utils.Size(3), "00", "t")}
         with pytest.raises(UserError, match="could not be downloaded.*timed out"):
             read("tfds", tmp_path, name=tiles.name)
-        server.setblocking(False)
-        for _ in range(4):
-            server.accept()[0].close()
-        with pytest.raises(BlockingIOError):
-            server.accept()
+
+
+def test_an_archive_at_hand_needs_no_server(tfds, tmp_path, expected, monkeypatch):
+    monkeypatch.setattr(tfds_downloads, "ANSWER_SECONDS", 0.05)
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    files.write(files.as_path(tmp_path / "t/downloads/manual/tiles.bin"), b"abc")
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        url = f"http://127.0.0.1:{server.getsockname()[1]}/tiles.bin"
+        tiles = register(tfds, fetch=lambda manager: manager.download(url))
+        size = tfds.core.utils.Size(3)
+        checksum = hashlib.sha256(b"abc").hexdigest()
+        tiles.url_infos = {url: tfds.download.checksums.UrlInfo(size, checksum, "tiles.bin")}
+        assert_same(read("tfds", tmp_path / "t", name=tiles.name), expected)
 
 
 def test_a_bad_checksum_is_named(tfds, tmp_path, monkeypatch):
@@ -168,14 +178,17 @@ def test_a_bad_checksum_is_named(tfds, tmp_path, monkeypatch):
         def do_GET(self):
             self.wfile.write(b"HTTP/1.0 200 OK\r\n\r\nsomething else")
 
+        do_HEAD = do_GET
+
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     with http.server.HTTPServer(("127.0.0.1", 0), Handler) as server:
-        threading.Thread(target=server.handle_request, daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
         url = f"http://127.0.0.1:{server.server_port}/tiles.zip"
         tiles = register(tfds, fetch=lambda manager: manager.download(url))
         tiles.url_infos = {url: tfds.download.checksums.UrlInfo(tfds.core.utils.Size(3), "00", "t")}
         with pytest.raises(UserError, match="has wrong checksum") as caught:
             read("tfds", tmp_path, name=tiles.name)
+        server.shutdown()
     assert "network" not in str(caught.value)
 
 
@@ -186,7 +199,7 @@ def test_a_bad_checksum_is_named(tfds, tmp_path, monkeypatch):
             ConnectionError("no route"),
             r"no route\). Connect to the network.*TFDS_DATA_DIR.*data.path",
         ),
-        (OSError(errno.ENOSPC, "No space left on device"), r"No space left on device\). Mend"),
+        (OSError(errno.ENOSPC, "No space left on device"), r"No space left on device\). Fix"),
     ],
 )
 def test_a_failed_download_names_its_cause(tfds, tmp_path, monkeypatch, error, message):
@@ -194,6 +207,6 @@ def test_a_failed_download_names_its_cause(tfds, tmp_path, monkeypatch, error, m
         raise error
 
     monkeypatch.setenv("TFDS_DATA_DIR", str(tmp_path))
-    monkeypatch.setattr(tfds.core.DatasetBuilder, "download_and_prepare", fail)
+    monkeypatch.setattr(tfds_downloads, "_prepare", fail)
     with pytest.raises(UserError, match=message):
         read("omniglot")

@@ -1,14 +1,13 @@
 """Prepares a TFDS data set once, however many processes ask for it at the same time."""
 
 import contextlib
-import logging
 import pathlib
 import re
-import socket
 import tempfile
 import textwrap
+import urllib.parse
 from collections.abc import Iterator
-from typing import Any
+from typing import TYPE_CHECKING
 from urllib.error import URLError
 
 import filelock
@@ -19,8 +18,10 @@ from emergent_icl.data import pipeline
 from emergent_icl.errors import UserError, require, tell
 from emergent_icl.storage import files
 
-STALL_SECONDS = 15
-_TRIES = 4  # TFDS's eleven would keep a user who is offline waiting for minutes.
+if TYPE_CHECKING:
+    from tensorflow_datasets.core import DatasetBuilder
+
+ANSWER_SECONDS = 15  # How long a server has to answer, before its download begins.
 
 # TFDS warns of this whenever it is asked about a data set that is still to be prepared.
 absl_logging.get_absl_logger().addFilter(
@@ -30,7 +31,7 @@ absl_logging.get_absl_logger().addFilter(
 
 @contextlib.contextmanager
 def plain_path(root: epath.Path) -> Iterator[epath.Path]:
-    """Yields a path to `root` that TFDS, which reads its paths as patterns, takes literally."""
+    """Yields `root`, or a link to it if TFDS would take part of its name for a wildcard."""
     if not re.search(r"[][*?{}@\\]", root.as_posix()):
         yield root
         return
@@ -41,21 +42,34 @@ def plain_path(root: epath.Path) -> Iterator[epath.Path]:
         yield epath.Path(link)
 
 
-def prepared(name: str, root: epath.Path, plain: epath.Path, offline_advice: str) -> Any:
-    """Returns the builder of a data set in `root`, which TFDS knows as `plain`."""
+def prepared(
+    name: str, root: epath.Path, plain: epath.Path, offline_advice: str
+) -> "DatasetBuilder":
+    """Downloads and prepares a data set, unless that has been done.
+
+    Args:
+      name: Its name in TFDS.
+      root: The TFDS data directory, as messages show it.
+      plain: The same directory, as `plain_path` gives it.
+      offline_advice: Added to the message if the data set cannot be prepared.
+
+    Returns:
+      Its builder, ready to be read.
+    """
     builder = _builder(name, plain)
     if builder.is_prepared():
         return builder
     try:
-        with _turn(root, builder.name):
+        with _preparation_lock(root, builder.name):
             if not _builder(name, plain).is_prepared():
                 tell(f"Downloading {name} to {root}.")
                 _prepare(name, plain)
     except Exception as error:  # TFDS passes on whatever its downloader or a data set raised.
-        if not _builder(name, plain).is_prepared():  # As by a host that our lock does not reach.
+        # Another host, which the lock does not reach, may have prepared it in the meantime.
+        if not _builder(name, plain).is_prepared():
             raise UserError(
-                f"{name} is not in {root} and {_why(error)}, or set TFDS_DATA_DIR to a prepared "
-                f"copy{offline_advice}."
+                f"{name} is not in {root} and {_cause_and_advice(error)}, or set TFDS_DATA_DIR to "
+                f"a prepared copy{offline_advice}."
             ) from None
     builder = _builder(name, plain)
     require(
@@ -65,7 +79,7 @@ def prepared(name: str, root: epath.Path, plain: epath.Path, offline_advice: str
     return builder
 
 
-def _builder(name: str, root: epath.Path) -> Any:
+def _builder(name: str, root: epath.Path) -> "DatasetBuilder":
     pipeline.tensorflow()
     import tensorflow_datasets as tfds
 
@@ -78,7 +92,7 @@ def _builder(name: str, root: epath.Path) -> Any:
 
 
 @contextlib.contextmanager
-def _turn(root: epath.Path, name: str) -> Iterator[None]:
+def _preparation_lock(root: epath.Path, name: str) -> Iterator[None]:
     """Waits for any other process that is preparing `name`."""
     with contextlib.ExitStack() as stack:
         if not files.is_remote(root):
@@ -99,52 +113,55 @@ def _prepare(name: str, root: epath.Path) -> None:
     config = tfds.download.DownloadConfig(
         try_download_gcs=False, manual_dir=root / "downloads" / "manual"
     )
-    with _impatient():
-        if not files.is_remote(root):
-            _builder(name, root).download_and_prepare(download_config=config)
+    if not files.is_remote(root):
+        builder = _builder(name, root)
+        _check_connection(builder, root / "downloads")
+        builder.download_and_prepare(download_config=config)
+        return
+    # A bucket has no locks and cannot rename a folder in one step. So each host prepares the files
+    # on its own disk and uploads them. dataset_info.json, which marks them as complete, goes last.
+    with tempfile.TemporaryDirectory() as scratch:
+        builder = _builder(name, epath.Path(scratch))
+        _check_connection(builder, root / "downloads")
+        builder.download_and_prepare(download_config=config)
+        made = map(epath.Path, files.walk(epath.Path(scratch) / builder.name))
+        for path in sorted(made, key=lambda path: path.name == "dataset_info.json"):
+            target = root / path.relative_to(scratch)
+            if not target.exists():
+                target.parent.mkdir(parents=True, exist_ok=True)
+                path.copy(target, overwrite=True)
+
+
+def _check_connection(builder: "DatasetBuilder", downloads: epath.Path) -> None:
+    """Raises if the data set has to be downloaded and none of its servers answers.
+
+    TFDS has no time-out, and would keep a user who is offline waiting for minutes.
+    """
+    import requests
+
+    for folder in (downloads / "manual", downloads / builder.name):
+        if folder.exists() and any(folder.iterdir()):  # The archives may be here already.
             return
-        # A bucket has no locks and cannot rename a folder at once. So each host makes the same
-        # files on its own disk, and sends last the one that marks the data set as prepared.
-        with tempfile.TemporaryDirectory() as scratch:
-            builder = _builder(name, epath.Path(scratch))
-            builder.download_and_prepare(download_config=config)
-            made = map(epath.Path, files.walk(epath.Path(scratch) / builder.name))
-            for path in sorted(made, key=lambda path: path.name == "dataset_info.json"):
-                target = root / path.relative_to(scratch)
-                if not target.exists():
-                    target.parent.mkdir(parents=True, exist_ok=True)
-                    path.copy(target, overwrite=True)
+    urls = [url for url in builder.url_infos or {} if url.startswith("http")]
+    url_by_server = {urllib.parse.urlsplit(url).netloc: url for url in urls}
+    failures = []
+    for url in url_by_server.values():
+        try:
+            requests.head(url, timeout=ANSWER_SECONDS)
+            return
+        except (requests.ConnectionError, requests.Timeout) as error:
+            failures.append(error)
+    if failures:
+        raise failures[0]
 
 
-@contextlib.contextmanager
-def _impatient() -> Iterator[None]:
-    """Gives a time-out to requests that have none, as TFDS's do. It has no option for one."""
-    from requests.adapters import HTTPAdapter
-
-    def impatient(adapter: HTTPAdapter, request: Any, **options: Any) -> Any:
-        if options.get("timeout") is None:
-            options["timeout"] = STALL_SECONDS
-            adapter.max_retries = adapter.max_retries.new(total=_TRIES - 1)
-        return send(adapter, request, **options)
-
-    logging.getLogger("urllib3.connectionpool").setLevel(logging.ERROR)
-    send, before = HTTPAdapter.send, socket.getdefaulttimeout()
-    HTTPAdapter.send = impatient  # type: ignore[method-assign,assignment]
-    socket.setdefaulttimeout(STALL_SECONDS)  # For FTP.
-    try:
-        yield
-    finally:
-        HTTPAdapter.send = send  # type: ignore[method-assign]
-        socket.setdefaulttimeout(before)
-
-
-def _why(error: BaseException) -> str:
+def _cause_and_advice(error: BaseException) -> str:
     import requests
 
     network = (requests.ConnectionError, requests.Timeout, ConnectionError, TimeoutError, URLError)
     if isinstance(error, network):
         return f"could not be downloaded ({_brief(error)}). Connect to the network and try again"
-    return f"could not be prepared ({_brief(error)}). Mend that"
+    return f"could not be prepared ({_brief(error)}). Fix that"
 
 
 def _brief(error: BaseException) -> str:
