@@ -24,12 +24,23 @@ Old_Church_Slavonic_(Cyrillic) Oriya Syriac_(Serto) Sylheti Tengwar Tibetan ULOG
 
 
 def order(names: Sequence[str], augmented: bool) -> np.ndarray:
-    """Returns a bank's characters, from the rarest training one to the last that is held out."""
+    """Orders Omniglot's characters as the authors did.
+
+    Args:
+      names: The name of each character of the bank.
+      augmented: The setting `data.augment`, under which the authors numbered characters otherwise.
+
+    Returns:
+      Indices into `names`, from the rarest training character to the last that is held out.
+    """
     characters = [_character(name) for name in names]
-    numbered = sorted(range(len(names)), key=characters.__getitem__)  # As TFDS labels them.
-    if augmented:
-        first = {at: _first_yield(*characters[at], label) for label, at in enumerate(numbered)}
-        numbered.sort(key=first.__getitem__)
+    numbered = sorted(range(len(names)), key=characters.__getitem__)  # In order of TFDS's label.
+    if augmented:  # In the order in which TFDS first yields a drawing of each.
+        positions = {
+            index: _first_position(*characters[index], label)
+            for label, index in enumerate(numbered)
+        }
+        numbered.sort(key=positions.__getitem__)
     shuffle = np.random.default_rng(_SEED).choice(len(names), len(names), replace=False)
     return np.array(numbered)[shuffle]
 
@@ -41,16 +52,19 @@ def _character(name: str) -> tuple[int, int]:
     ((1, 14), (1, 14))
     """
     if found := re.search(r"([^/]+)/character(\d+)$", name):
-        alphabet, number = found[1], int(found[2]) - 1
+        number = int(found[2]) - 1
     elif found := re.fullmatch(r"(.+)_(\d+) \(\d+\)", name):
-        alphabet, number = found[1], int(found[2])
-    if not found or alphabet not in _ALPHABETS:
+        number = int(found[2])
+    if not found or found[1] not in _ALPHABETS:
         raise UserError(f"data.protocol=authors needs Omniglot's own folder names, not {name}.")
-    return _ALPHABETS.index(alphabet), number
+    return _ALPHABETS.index(found[1]), number
 
 
-def _first_yield(alphabet: int, number: int, label: int) -> tuple[bool, str]:
-    """TFDS yields a split's drawings in the order of a hash of their names."""
+def _first_position(alphabet: int, number: int, label: int) -> tuple[bool, str]:
+    """Returns a key that sorts characters by where their first drawing comes in TFDS.
+
+    TFDS yields `train` before `test`, and each split's drawings in order of a hash of their names.
+    """
     split = "train" if alphabet < 30 else "test"
     stem = f"{split}{_ALPHABETS[alphabet]}_{number}_{label + 1:04d}"
     keys = [f"{stem}_{drawing + 1:02d}.png" for drawing in range(_DRAWINGS)]

@@ -17,9 +17,9 @@ class Bank:
       items: uint8 images [N, H, W, C], float32 vectors [N, D] or int32 symbols [N].
       sizes: How many consecutive items each character has.
       names: The characters' names, where the source has any.
-      spread: The standard deviation of noise that belongs to the source, fresh at every showing.
-      generated: The characters are random draws, so the split need not shuffle them.
-      notes: What has been measured of the items, for the next run that has this bank.
+      spread: The standard deviation of noise that the source adds each time an item is shown.
+      generated: Whether the characters are random draws, which the split need not shuffle.
+      notes: Measurements of the items, kept so that the next run on this bank can reuse them.
     """
 
     items: np.ndarray
@@ -31,7 +31,21 @@ class Bank:
 
     @classmethod
     def of(cls, items: np.ndarray, spread: float = 0.0, generated: bool = False) -> "Bank":
-        """Makes a bank from an array [characters, exemplars, ...]."""
+        """Makes a bank in which every character has the same number of exemplars.
+
+        Args:
+          items: An array [characters, exemplars, ...] of square uint8 images [H, W, C], of
+            vectors [D] or of non-negative integers.
+          spread: The standard deviation of noise to add each time an item is shown.
+          generated: Whether the characters are random draws, which the split need not shuffle.
+
+        Returns:
+          The bank, for a source to return.
+
+        >>> bank = Bank.of(np.zeros((5, 3, 64)))
+        >>> bank.form, bank.items.shape, bank.sizes.tolist()
+        ('vectors', (15, 64), [3, 3, 3, 3, 3])
+        """
         items = np.asarray(items)
         require(items.ndim >= 2, f"A bank needs [characters, exemplars, ...], not {items.shape}.")
         flat = items.reshape(-1, *items.shape[2:])
@@ -50,8 +64,10 @@ class Bank:
 
     @property
     def starts(self) -> np.ndarray:
+        """The index of each character's first item."""
         return np.cumsum(self.sizes) - self.sizes
 
     @property
     def form(self) -> str:
+        """What the items are: "symbols", "vectors" or "images"."""
         return {1: "symbols", 2: "vectors", 4: "images"}[self.items.ndim]

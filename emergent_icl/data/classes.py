@@ -17,19 +17,37 @@ from emergent_icl.settings.catalog.data import TRAINING_POOLS
 
 TRANSFORMS = 8
 POOLS = (*TRAINING_POOLS, "holdout")
+_MOST_REDRAWS = 100_000
 
 
 @dataclasses.dataclass(frozen=True)
 class Pool:
-    """Classes to draw from: uniformly, or by the running sum of their probabilities."""
+    """A set of classes to draw from, such as the holdout classes.
+
+    Attributes:
+      name: One of `POOLS`.
+      members: The class numbers.
+      cumulative: The running sum of their probabilities, or None if they are equally likely.
+    """
 
     name: str
     members: np.ndarray
     cumulative: np.ndarray | None = None
 
     def draw(self, rng: np.random.Generator, *shape: int) -> np.ndarray:
-        """Draws independently, so two draws may coincide."""
-        self._require(1, len(self.members))
+        """Draws classes independently, so two draws may coincide.
+
+        Args:
+          rng: The source of randomness.
+          *shape: The shape of the result.
+
+        Returns:
+          Class numbers.
+
+        >>> Pool("rare", np.array([7, 8, 9])).draw(np.random.default_rng(0), 2, 4).shape
+        (2, 4)
+        """
+        self._require_classes(1, len(self.members))
         if self.cumulative is None:
             return self.members[rng.integers(len(self.members), size=shape)]
         return self.members[np.searchsorted(self.cumulative[:-1], rng.random(shape), side="right")]
@@ -37,16 +55,33 @@ class Pool:
     def distinct(
         self, rng: np.random.Generator, count: int, each: int, by: Sequence[np.ndarray] = ()
     ) -> np.ndarray:
-        """Draws [count, each] classes that differ within a row, also in every table of `by`."""
+        """Draws rows of classes that all differ.
+
+        Args:
+          rng: The source of randomness.
+          count: The number of rows.
+          each: The number of classes in a row.
+          by: Tables indexed by class, such as `Classes.character`. A row's classes also get
+            different values in each of these.
+
+        Returns:
+          Class numbers [count, each].
+
+        >>> rows = Pool("rare", np.array([7, 8, 9])).distinct(np.random.default_rng(0), 2, 3)
+        >>> np.sort(rows).tolist()
+        [[7, 8, 9], [7, 8, 9]]
+        """
         sizes = [len(np.unique(table[self.members])) for table in by]
-        self._require(each, min([len(self.members), *sizes]))
+        self._require_classes(each, min([len(self.members), *sizes]))
         drawn = self.draw(rng, count, each)
         for column in range(1, each):
+            # Redraw this column in the rows where it repeats an earlier one, until none does.
             rows = np.arange(count)
-            for _ in range(100_000):
+            for _ in range(_MOST_REDRAWS):
                 so_far = drawn[rows, : column + 1]
-                views = [table[so_far] for table in by] or [so_far]
-                rows = rows[np.any([(v[:, :-1] == v[:, -1:]).any(1) for v in views], axis=0)]
+                compared = [table[so_far] for table in by] or [so_far]
+                repeats = [(values[:, :-1] == values[:, -1:]).any(1) for values in compared]
+                rows = rows[np.any(repeats, axis=0)]
                 if not len(rows):
                     break
                 drawn[rows, column] = self.draw(rng, len(rows))
@@ -57,31 +92,44 @@ class Pool:
                 )
         return drawn
 
-    def _require(self, needed: int, there: int) -> None:
-        if there < needed:
+    def _require_classes(self, needed: int, available: int) -> None:
+        if available < needed:
             raise LeftOutError(
-                f"it needs {needed} different classes and the {self.name} pool offers {there}"
+                f"it needs {needed} different classes and the {self.name} pool offers {available}"
             )
 
 
 @dataclasses.dataclass(frozen=True)
 class Classes:
-    """Tables indexed by class number, and the two sides of the split."""
+    """What each class is, and which are for training. The first five are indexed by class number.
+
+    Attributes:
+      character: The character that a class shows.
+      transform: Its rotation and mirroring, from 0 to 7.
+      start: The index in the bank of its first exemplar.
+      size: How many exemplars it has.
+      label: The first of the consecutive labels that it owns, or -1 if the class is not used.
+      training: The numbers of the training classes, the most common first.
+      holdout: The numbers of the holdout classes.
+      pools: The pools by name.
+      training_labels: How many labels the training classes own.
+      num_labels: The size of the output layer.
+    """
 
     character: np.ndarray
     transform: np.ndarray
-    start: np.ndarray  # Where in the bank its exemplars begin.
-    size: np.ndarray  # How many exemplars it has.
-    label: np.ndarray  # The first of the consecutive labels it owns; -1 if on neither side.
-    training: np.ndarray  # Class numbers, the most common first.
+    start: np.ndarray
+    size: np.ndarray
+    label: np.ndarray
+    training: np.ndarray
     holdout: np.ndarray
     pools: dict[str, Pool]
     training_labels: int
-    num_labels: int  # The size of the output layer.
+    num_labels: int
 
     def ranks(self, classes: np.ndarray) -> np.ndarray:
         """Returns each class's rank from 1, or NaN if it is not a training class."""
-        table = np.full(len(self.label) + 1, np.nan)
+        table = np.full(len(self.label) + 1, np.nan)  # The last is for numbers out of range.
         table[self.training] = np.arange(1, len(self.training) + 1)
         return table[np.where((classes >= 0) & (classes < len(self.label)), classes, -1)]
 
@@ -102,6 +150,7 @@ def log_zipf(count: int, exponent: float) -> np.ndarray:
 
 
 def check(data: ConfigDict) -> None:
+    """Raises UserError if the settings of the split and the labels contradict each other."""
     require(
         data.protocol != "authors" or (data.source == "omniglot" and not data.separate_exemplars),
         "data.protocol=authors splits Omniglot's characters. It needs data.source=omniglot, and "
@@ -130,40 +179,40 @@ def _ranked(bank: Bank, data: ConfigDict, character: np.ndarray) -> np.ndarray:
 
 
 def split(bank: Bank, data: ConfigDict) -> Classes:
+    """Turns a bank's characters into classes, splits those, and gives them ranks and labels.
+
+    Args:
+      bank: The items.
+      data: `config.data`.
+
+    Returns:
+      The classes. No character is on both sides of the split.
+    """
     require(
         data.exemplars <= bank.sizes.max(),
         f"data.exemplars={data.exemplars}, but data.source={data.source} has at most "
         f"{bank.sizes.max()} per class. Lower it, or use 0 for all.",
     )
+    character = np.arange(len(bank.sizes))
+    start = bank.starts
     size = np.minimum(bank.sizes, data.exemplars or bank.sizes)
-    character, start = np.arange(len(size)), bank.starts
-    if data.separate_exemplars:
+    if data.separate_exemplars:  # Each exemplar becomes a class of its own.
         character = np.repeat(character, size)
-        start = start[character] + np.arange(len(character)) - (np.cumsum(size) - size)[character]
+        exemplar = np.arange(len(character)) - (np.cumsum(size) - size)[character]
+        start = start[character] + exemplar
         size = np.ones_like(character)
     transforms = TRANSFORMS if data.augment else 1
-    character, start, size = (np.repeat(table, transforms) for table in (character, start, size))
+    character = np.repeat(character, transforms)
+    start = np.repeat(start, transforms)
+    size = np.repeat(size, transforms)
 
-    ranked = _ranked(bank, data, character)
-    # Separate exemplars would fill the holdout set with a character or two, so take one of each.
-    holdout = ranked[(start == bank.starts[character])[ranked]][: data.holdout_classes]
-    free = ranked[~np.isin(character[ranked], character[holdout])]
-    hint = "" if data.augment or bank.form != "images" else " data.augment=true gives 8x as many."
-    augmented = " when augmented" if data.augment else ""
-    require(
-        data.num_classes <= len(free),
-        f"data.num_classes={data.num_classes} is too many: data.source={data.source} has "
-        f"{len(ranked):,} classes{augmented}, which leaves at most {len(free):,} beside "
-        f"data.holdout_classes={data.holdout_classes}.{hint}",
-    )
-    training = free[: data.num_classes]
-    if data.protocol == "authors":  # A smaller count keeps the rarest.
-        training, holdout = free[-data.num_classes :], holdout[::-1]
+    training, holdout = _training_and_holdout(bank, data, character, start)
 
-    owned = data.num_classes * data.labels_per_class
+    owned_labels = data.num_classes * data.labels_per_class
     label = np.full(len(character), -1)
-    label[training[::-1]] = np.arange(0, owned, data.labels_per_class)  # The rarest owns label 0.
-    label[holdout] = owned + np.arange(len(holdout))
+    # The rarest training class owns label 0.
+    label[training[::-1]] = np.arange(0, owned_labels, data.labels_per_class)
+    label[holdout] = owned_labels + np.arange(len(holdout))
     if data.num_labels:
         label = np.where(label < 0, label, label % data.num_labels)
 
@@ -185,6 +234,29 @@ def split(bank: Bank, data: ConfigDict) -> Classes:
         training=training,
         holdout=holdout,
         pools={pool.name: pool for pool in pools},
-        training_labels=data.num_labels or owned,
-        num_labels=data.num_labels or owned + len(holdout),
+        training_labels=data.num_labels or owned_labels,
+        num_labels=data.num_labels or owned_labels + len(holdout),
     )
+
+
+def _training_and_holdout(
+    bank: Bank, data: ConfigDict, character: np.ndarray, start: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Returns the numbers of the training classes, the most common first, and of the holdout."""
+    ranked = _ranked(bank, data, character)
+    # With `separate_exemplars`, the exemplars of one or two characters would fill the holdout set.
+    # So it takes only each character's first.
+    has_first_exemplar = start == bank.starts[character]
+    holdout = ranked[has_first_exemplar[ranked]][: data.holdout_classes]
+    remaining = ranked[~np.isin(character[ranked], character[holdout])]
+    hint = "" if data.augment or bank.form != "images" else " data.augment=true gives 8x as many."
+    augmented = " when augmented" if data.augment else ""
+    require(
+        data.num_classes <= len(remaining),
+        f"data.num_classes={data.num_classes} is too many: data.source={data.source} has "
+        f"{len(ranked):,} classes{augmented}, which leaves at most {len(remaining):,} beside "
+        f"data.holdout_classes={data.holdout_classes}.{hint}",
+    )
+    if data.protocol == "authors":  # With fewer classes than there are, they kept the rarest.
+        return remaining[-data.num_classes :], holdout[::-1]
+    return remaining[: data.num_classes], holdout

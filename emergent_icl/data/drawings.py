@@ -4,7 +4,6 @@ Lengths are shares of the picture's side, and shades run from 0 (black) to 1 (wh
 """
 
 from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 from PIL import Image
@@ -12,17 +11,18 @@ from PIL import Image
 from emergent_icl.data import glyphs
 from emergent_icl.data.readers import pictures
 
-# The colours `paper` and `ink`, and for each of the measures below its _QUANTILES.
-Look = dict[str, Any]
+# The colours "paper" and "ink", and the _QUANTILES of each of the _MEASURES.
+Look = dict[str, list[float]]
 
+# The paper's shade, the ink's contrast, the drawing's centre and size, and its strokes' width.
 _MEASURES = ("shade", "contrast", "row", "column", "size", "pen")
 _QUANTILES = (0.05, 0.5, 0.95)
-_SAMPLE = 1024
-_FINE = 105  # A side at which a pen's width is plain to see.
-_FAINT = 0.15  # Of a picture's strongest ink. Anything fainter is paper.
-_STRAY = 0.01  # The share of the ink that may lie beyond each side of a drawing's box.
-_REACH = 2  # One picture may be this much further from the median than the outer quantiles are.
-# Room for rounding, where the data does not vary.
+_SAMPLE_SIZE = 1024
+_FINE_SIDE = 105  # A picture of this many pixels is large enough to show its strokes' width.
+_FAINTEST_INK = 0.15  # As a share of a picture's strongest ink. Anything fainter is paper.
+_STRAY_INK = 0.01  # The share of the ink that may lie beyond each side of a drawing's box.
+_OUTLIER_FACTOR = 2  # A picture may be this many times as far from the median as the quantiles.
+# Widens each range, to allow for rounding in data that does not vary.
 _SLACK = {"shade": 0.002, "contrast": 0.05, "row": 0.01, "column": 0.01, "size": 0.01, "pen": 0}
 
 # As `look` measures it at 15 pixels. Larger pictures give much the same, with narrower ranges.
@@ -42,9 +42,10 @@ def look(items: np.ndarray) -> Look | None:
     """Describes a bank's items, or returns None unless they are strokes of one ink on paper."""
     if items.ndim != 4:
         return None
-    count = min(len(items), _SAMPLE)
+    count = min(len(items), _SAMPLE_SIZE)
     sample = items[np.random.default_rng(0).choice(len(items), count, replace=False)]
     pixels = sample.reshape(count, -1, items.shape[-1]).astype(np.float32) / 255
+    # Most of a drawing is paper. `direction` will point from the paper's colour to the ink's.
     papers = np.median(pixels, axis=1, keepdims=True)
     marks = pixels - papers
     strongest = marks[np.arange(count), np.abs(marks).sum(-1).argmax(1)]
@@ -52,7 +53,8 @@ def look(items: np.ndarray) -> Look | None:
     if not direction.any():
         return None
     direction /= np.linalg.norm(direction)
-    if np.square((marks @ direction).clip(0)).sum() < 0.95 * np.square(marks).sum():
+    along_direction = (marks @ direction).clip(0)
+    if np.square(along_direction).sum() < 0.95 * np.square(marks).sum():
         return None  # The marks are both lighter and darker than the paper, or of several colours.
     paper = np.median(papers[:, 0], axis=0)
     # In a small picture a stroke seldom covers a whole pixel, so few show the ink's full colour.
@@ -69,7 +71,7 @@ def look(items: np.ndarray) -> Look | None:
 def known_look(source: str, image_size: int) -> Look | None:
     """Returns a built-in source's look without reading it, for a run that has none recorded."""
     if source == "glyphs":
-        return look(glyphs.generate(0, _SAMPLE, 1, image_size)[:, 0])
+        return look(glyphs.generate(0, _SAMPLE_SIZE, 1, image_size)[:, 0])
     return _OMNIGLOT if source == "omniglot" else None
 
 
@@ -77,13 +79,15 @@ def have_look(images: Sequence[Image.Image], look: Look, side: int) -> bool:
     """Whether pictures in the data's colour mode need only be resized to look like the data."""
     if not _are_typical([pictures.resize(image, side) for image in images], look):
         return False
-    # Strokes thinner than a pixel all look much alike, so finer pictures are compared as well.
-    fine = min(_FINE, *(min(image.size) for image in images))
+    # At the model's size, strokes thinner than a pixel all look alike. So if the pictures are much
+    # larger, also require that their strokes are about as wide as each other's.
+    fine = min(_FINE_SIDE, *(min(image.size) for image in images))
     if fine < 3 * side:
         return True
     pens = np.array([pen(_ink(pictures.resize(image, fine), look)) for image in images])
     low, _, high = look["pen"]
-    return bool(np.abs(np.log(pens / np.median(pens))).max() <= np.log(high / low) / 2)
+    deviation = np.abs(np.log(pens / np.median(pens))).max()
+    return bool(deviation <= np.log(high / low) / 2)
 
 
 def box(ink: np.ndarray) -> tuple[np.ndarray, float]:
@@ -91,7 +95,7 @@ def box(ink: np.ndarray) -> tuple[np.ndarray, float]:
     edges = []
     for profile in (ink.sum(1), ink.sum(0)):
         share = np.cumsum([0, *profile]) / profile.sum()
-        edges.append(np.interp([_STRAY, 1 - _STRAY], share, np.arange(len(share))))
+        edges.append(np.interp([_STRAY_INK, 1 - _STRAY_INK], share, np.arange(len(share))))
     return np.mean(edges, axis=1), float(np.ptp(edges, axis=1).max())
 
 
@@ -110,12 +114,13 @@ def _ink(picture: np.ndarray, colours: Look) -> np.ndarray:
     direction = np.subtract(colours["ink"], colours["paper"])
     ink = picture / 255 @ direction / (direction @ direction)
     ink -= np.median(ink)
-    return np.where(ink > _FAINT * ink.max(), ink, 0)
+    return np.where(ink > _FAINTEST_INK * ink.max(), ink, 0)
 
 
 def _measure(picture: np.ndarray, colours: Look) -> list[float]:
     """Returns the _MEASURES. Those that a blank picture lacks are NaN."""
-    ink, shade = _ink(picture, colours), np.median(picture.mean(-1)) / 255
+    ink = _ink(picture, colours)
+    shade = np.median(picture.mean(-1)) / 255
     if not ink.any():
         return [shade, 0, np.nan, np.nan, np.nan, np.nan]
     centre, size = box(ink)
@@ -127,14 +132,15 @@ def _are_typical(items: list[np.ndarray], look: Look) -> bool:
     table = np.array([_measure(picture, look) for picture in items])
     for name, values in zip(_MEASURES, table.T):
         low, usual, high = look[name] + _SLACK[name] * np.array([-1, 0, 1])
-        least, most = usual - _REACH * (usual - low), usual + _REACH * (high - usual)
+        least = usual - _OUTLIER_FACTOR * (usual - low)
+        most = usual + _OUTLIER_FACTOR * (high - usual)
         if not (least <= values.min() and values.max() <= most and low <= values.mean() <= high):
             return False
     return True
 
 
 def _are_strokes(inks: list[np.ndarray]) -> bool:
-    """Tells drawings from objects on a plain ground, which are solid, and from noise."""
+    """Whether these are line drawings, and not solid objects on a plain background, or noise."""
     if not inks:
         return False
     covered = np.median([np.mean(ink > 0) for ink in inks])

@@ -8,9 +8,10 @@ from emergent_icl.storage.memory import require_memory
 
 _CANVAS = 105  # Omniglot's size, so that `data.image_size` means the same for both.
 _STROKES = 3
-_PEN = 5
-_SHAKE = 0.03  # Of the canvas, for each control point.
+_PEN = 5  # Pixels.
+_SHAKE = 0.03  # How far each control point of a stroke moves, as a share of the canvas.
 
+# Turns the 4 control points of a cubic Bezier curve into 12 points along it.
 _T = np.linspace(0, 1, 12)[:, None]
 _BEZIER = np.hstack([(1 - _T) ** 3, 3 * (1 - _T) ** 2 * _T, 3 * (1 - _T) * _T**2, _T**3])
 
@@ -31,9 +32,9 @@ def draw(seed: int, character: int, exemplars: int) -> list[Image.Image]:
 
 
 def generate(seed: int, characters: int, exemplars: int, size: int) -> np.ndarray:
-    """Returns [characters, exemplars, size, size, 1] bytes."""
+    """Draws many characters, as uint8 images [characters, exemplars, size, size, 1]."""
     remedy = "Lower data.image_size, data.num_classes or data.exemplars."
     require_memory((characters, exemplars, size, size), 1, remedy)
-    images = (image for c in range(characters) for image in draw(seed, c, exemplars))
+    images = (image for number in range(characters) for image in draw(seed, number, exemplars))
     items = pictures.stack(images, characters * exemplars, size)
     return items.reshape(characters, exemplars, size, size, 1)

@@ -21,12 +21,14 @@ def bursty(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
         f"data.context_length={task.data.context_length}.",
     )
     pattern += (1,) * (task.data.context_length - sum(pattern))
+    # Which of the drawn classes each position shows. The query, which is last, shows the first.
     slots = np.append(np.repeat(np.arange(len(pattern)), pattern), 0)
     sequences = task.complete(rng, pool.draw(rng, count, len(pattern))[:, slots])
     if task.data.exact_repeats:
         classes, exemplars, _ = sequences
         np.copyto(exemplars, exemplars[:, -1:].copy(), where=classes == classes[:, -1:])
-    return task.shuffle(rng, sequences, np.concatenate([np.arange(n) for n in pattern]))
+    rounds = np.concatenate([np.arange(repeats) for repeats in pattern])
+    return task.shuffle(rng, sequences, rounds)
 
 
 def non_bursty(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
@@ -77,24 +79,40 @@ def ciwl(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
 
 
 def few_shot(rng: Generator, task: Sampler, classes: np.ndarray, labels: np.ndarray) -> Sequences:
-    """Shows [N, ways] labelled classes `shots` times each, then asks for one of them.
+    """Shows labelled classes `data.shots` times each, then asks for one of them.
 
     Shots repeat until the context is full, so that the query stands where it did in training.
+
+    Args:
+      rng: The source of randomness.
+      task: The sampler that the kind was given.
+      classes: The classes of each sequence, [N, ways].
+      labels: The label of each of those, [N, ways].
+
+    Returns:
+      N sequences, with their contexts shuffled.
+
+    Example:
+      few_shot(rng, task, pool.distinct(rng, count, 2), task.random_labels(rng, count, 2))
     """
-    (count, ways), length = classes.shape, task.data.context_length
+    count, ways = classes.shape
+    length = task.data.context_length
     shown = task.data.shots * ways
     require(
         shown <= length,
         f"data.shots={task.data.shots} times data.ways={ways} does not fit in "
         f"data.context_length={length}. Lower them, or raise it to {shown}.",
     )
-    way = np.tile(np.arange(shown + 1) % ways, (count, 1))
-    way[:, -1] = rng.integers(ways, size=count)
-    once = task.complete(rng, *(np.take_along_axis(a, way, 1) for a in (classes, labels)))
+    way = np.tile(np.arange(shown + 1) % ways, (count, 1))  # Which class each shot shows.
+    way[:, -1] = rng.integers(ways, size=count)  # The query.
+    shots = task.complete(
+        rng, np.take_along_axis(classes, way, 1), np.take_along_axis(labels, way, 1)
+    )
     if task.numbers_shots:
-        once.exemplars[:, :-1] = np.arange(1, shown + 1)
-    filled = Sequences(*(a[:, np.append(np.arange(length) % shown, shown)] for a in once))
-    return task.shuffle(rng, filled, np.arange(length) // ways)
+        shots.exemplars[:, :-1] = np.arange(1, shown + 1)
+    repeated = np.append(np.arange(length) % shown, shown)
+    filled = Sequences(*(array[:, repeated] for array in shots))
+    return task.shuffle(rng, filled, rounds=np.arange(length) // ways)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -108,6 +126,9 @@ class Kind:
       any_own_label: Any label that the query's class owns is right.
       needs_memory: The answer involves trained labels, so holdout classes make no sense.
       own_labels: The query's answer is its class's own label, so training on it teaches those.
+
+    >>> Kind(non_bursty, pool="rare", any_own_label=True).closed
+    False
     """
 
     sample: Callable[[Generator, Sampler, Pool, int], Sequences]

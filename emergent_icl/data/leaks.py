@@ -1,7 +1,7 @@
 """Whether weights that were trained on one data set and split may start a run on another."""
 
 import hashlib
-from collections.abc import Mapping
+from collections.abc import Hashable, Mapping
 from typing import Any
 
 import numpy as np
@@ -12,7 +12,8 @@ from emergent_icl.data.memo import Memo
 from emergent_icl.errors import UserError, require
 from emergent_icl.storage import files
 
-_SPLIT = (
+# The `data` settings that decide which characters are trained on, and under which labels.
+_SPLIT_SETTINGS = (
     *("source", "name", "split", "label", "split_seed", "num_classes", "holdout_classes"),
     *("augment", "separate_exemplars", "protocol"),
 )
@@ -21,41 +22,63 @@ _SPLIT = (
 def check(
     ours: Dataset, data: ConfigDict, facts: Mapping[str, Any], same_labels: bool, memo: Memo
 ) -> None:
-    """`data` and `facts` are those of the run that trained the weights."""
+    """Raises UserError if an earlier run trained on our holdout set, or meant other labels.
+
+    Args:
+      ours: The data of the run that is starting.
+      data: `config.data` of the earlier run, whose weights it would take.
+      facts: What the earlier run recorded of its data.
+      same_labels: Whether the label embeddings or the head are among the weights taken.
+      memo: Holds data that is already loaded.
+    """
     here = ours.sampler.data
-    for key in ("labels_per_class", "num_labels") if same_labels else ():
-        require(
-            data[key] == here[key],
-            f"its labels mean other classes: data.{key} is {data[key]} there and {here[key]} here.",
-        )
+    if same_labels:
+        for key in ("labels_per_class", "num_labels"):
+            require(
+                data[key] == here[key],
+                f"its labels mean other classes: data.{key} is {data[key]} there and {here[key]} "
+                "here.",
+            )
     if facts["fingerprint"] == ours.fingerprint:
         return
-    theirs = _as_trained(data, facts, here, memo)
-    changes = [f"data.{k} is {data[k]!r} there and {here[k]!r} here" for k in _SPLIT]
-    changes = [text for key, text in zip(_SPLIT, changes) if data[key] != here[key]]
+    theirs = _load_earlier_data(data, facts, here, memo)
+    changes = [
+        f"data.{key} is {data[key]!r} there and {here[key]!r} here"
+        for key in _SPLIT_SETTINGS
+        if data[key] != here[key]
+    ]
     cause = "; ".join(changes) or "the items differ"
-    generated = ours.bank.generated and all(data[k] == here[k] for k in ("source", "split_seed"))
-    trained = set().union(*_contents(theirs, theirs.sampler.classes.training, generated))
-    leaked = sum(
-        bool(c & trained) for c in _contents(ours, ours.sampler.classes.holdout, generated)
+    # One generator and seed give the same characters, even where other settings change their items.
+    by_number = (
+        ours.bank.generated and data.source == here.source and data.split_seed == here.split_seed
     )
+    our_classes = ours.sampler.classes
+    their_classes = theirs.sampler.classes
+    their_training = _identities(theirs, their_classes.training, by_number)
+    trained = set().union(*their_training)
+    our_holdout = _identities(ours, our_classes.holdout, by_number)
+    leaked = sum(bool(character & trained) for character in our_holdout)
     require(not leaked, f"it trained on {leaked:,} of this run's holdout characters: {cause}.")
-    if same_labels:
-        tables = (theirs.sampler.classes, ours.sampler.classes)
-        ranked = [_contents(d, d.sampler.classes.training, generated) for d in (theirs, ours)]
-        require(
-            np.array_equal(*(table.transform[table.training] for table in tables))
-            and len(ranked[0]) == len(ranked[1])
-            and all(first & second for first, second in zip(*ranked)),
-            f"its labels mean other classes: {cause}. To take the rest of it, leave labels and "
-            "head out of init_modules.",
-        )
+    if not same_labels:
+        return
+    our_training = _identities(ours, our_classes.training, by_number)
+    same_characters = len(their_training) == len(our_training) and all(
+        first & second for first, second in zip(their_training, our_training)
+    )
+    same_transforms = np.array_equal(
+        their_classes.transform[their_classes.training], our_classes.transform[our_classes.training]
+    )
+    require(
+        same_characters and same_transforms,
+        f"its labels mean other classes: {cause}. To take the rest of it, leave labels and head "
+        "out of init_modules.",
+    )
 
 
-def _as_trained(
+def _load_earlier_data(
     data: ConfigDict, facts: Mapping[str, Any], here: ConfigDict, memo: Memo
 ) -> Dataset:
-    """Loads the other run's data, from where it was or else from ours, at our image size."""
+    """Loads the earlier run's data at our image size, from our path if its own has gone."""
     path = facts["path"]
     if data.source == here.source and not (path and files.as_path(path).exists()):
         path = here.path
@@ -68,11 +91,15 @@ def _as_trained(
     return Dataset.load(ConfigDict(data.to_dict() | {"image_size": here.image_size}), memo)
 
 
-def _contents(dataset: Dataset, classes: np.ndarray, generated: bool) -> list[set[Any]]:
-    """Identifies the characters of these classes, in order, by their items or else by number."""
-    bank, characters = dataset.bank, dict.fromkeys(dataset.sampler.classes.character[classes])
-    if generated:  # Other settings draw other items of the same character.
+def _identities(dataset: Dataset, classes: np.ndarray, by_number: bool) -> list[set[Hashable]]:
+    """Returns a set for each character of these classes: its items' hashes, or just its number.
+
+    Two characters are the same if their sets overlap.
+    """
+    characters = dict.fromkeys(dataset.sampler.classes.character[classes])
+    if by_number:
         return [{character} for character in characters]
-    starts = bank.starts
-    groups = (bank.items[starts[c] : starts[c] + bank.sizes[c]] for c in characters)
+    starts = dataset.bank.starts
+    ends = starts + dataset.bank.sizes
+    groups = (dataset.bank.items[starts[number] : ends[number]] for number in characters)
     return [{hashlib.sha256(item.tobytes()).digest() for item in group} for group in groups]

@@ -10,6 +10,7 @@ from emergent_icl.settings.catalog.data import TRAINING_POOLS
 
 
 def check(data: ConfigDict) -> None:
+    """Raises UserError if `data.mix` is malformed, or there are too few labels to draw from."""
     for part in data.mix:
         require(
             isinstance(part, tuple) and len(part) == 3 and isinstance(part[2], int | float),
@@ -33,14 +34,14 @@ def check(data: ConfigDict) -> None:
 
 def uses(config: ConfigDict, *names: str) -> bool:
     """Whether a run draws one of these kinds, or one of a user's, which may build on it."""
-    named = [part[0] for part in mixture(config.data)]
-    drawn = [kinds.KINDS[name] for name in named] + [
-        kinds.evaluator(e)[0] for e in config.evaluators
-    ]
-    return any(one in map(kinds.KINDS.get, names) or one not in kinds.SHIPPED for one in drawn)
+    drawn = [kinds.KINDS[name] for name, _, _ in mixture(config.data)]
+    drawn += [kinds.evaluator(name)[0] for name in config.evaluators]
+    wanted = [kinds.KINDS.get(name) for name in names]
+    return any(kind in wanted or kind not in kinds.SHIPPED for kind in drawn)
 
 
 def rest(data: ConfigDict) -> float:
+    """Returns the share of training sequences that `data.mix` leaves to the two usual kinds."""
     return max(0.0, 1 - sum(share for _, _, share in data.mix))
 
 
@@ -55,6 +56,7 @@ def mixture(data: ConfigDict) -> list[tuple[str, str, float]]:
 
 
 def training_sequences(rng: np.random.Generator, task: Sampler, count: int) -> Sequences:
+    """Draws `count` sequences, each of a kind that is chosen by its share of the mixture."""
     parts = mixture(task.data)
     choice = rng.choice(len(parts), size=count, p=[share for _, _, share in parts])
     arrays = np.empty((3, count, task.length), np.int32)
@@ -80,7 +82,8 @@ def training_sequences(rng: np.random.Generator, task: Sampler, count: int) -> S
 
 def taught(task: Sampler) -> np.ndarray:
     """Returns the classes whose own labels training can teach."""
-    data, pools = task.data, task.classes.pools
+    data = task.data
+    pools = task.classes.pools
     relabelling = {name for name, kind in kinds.KINDS.items() if not kind.own_labels}
     members = [
         pools[pool].members
@@ -94,6 +97,7 @@ def taught(task: Sampler) -> np.ndarray:
 def evaluation_sequences(
     rng: np.random.Generator, task: Sampler, name: str, count: int
 ) -> Sequences:
+    """Draws `count` sequences for the evaluator `name`."""
     kind, pool = kinds.evaluator(name)
     try:
         return _sample(rng, task, name, kind, pool, count)
@@ -109,10 +113,12 @@ def evaluation_sequences(
 def _sample(
     rng: np.random.Generator, task: Sampler, name: str, kind: kinds.Kind, pool: str, count: int
 ) -> Sequences:
-    """Checks what a kind drew: on the device, an index out of range would pass silently."""
+    """Draws from a kind and checks the indices, since JAX ignores those that are out of range."""
     sequences = Sequences(*kind.sample(rng, task, task.classes.pools[pool], count))
     require(
-        all(a.shape == (count, task.length) and a.dtype.kind in "iu" for a in sequences),
+        all(
+            array.shape == (count, task.length) and array.dtype.kind in "iu" for array in sequences
+        ),
         f"{name} must give integer arrays of shape [count, task.length].",
     )
     require(

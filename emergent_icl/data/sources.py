@@ -21,14 +21,16 @@ _OMNIGLOT_PARTS = ("images_background", "images_evaluation")
 
 @settings.reads("data.path", "data.image_size")
 def omniglot(data: ConfigDict) -> Bank:
+    """Omniglot's 1,623 characters, from the archives in `data.path` or else from TFDS."""
     if data.path:
-        root = _existing(data)
-        bank = folders.read(
-            [_part(root, part) for part in _OMNIGLOT_PARTS], "path", data.image_size
-        )
+        root = _existing_path(data)
+        parts = [_omniglot_part(root, name) for name in _OMNIGLOT_PARTS]
+        bank = folders.read(parts, label="path", size=data.image_size)
     else:
         advice = ", or data.path to a folder with images_background.zip and images_evaluation.zip"
-        request = tfds.Request("omniglot", "train+test", "label", "", advice, tell_label=False)
+        request = tfds.Request(
+            "omniglot", "train+test", "label", data_dir="", offline_advice=advice, tell_label=False
+        )
         bank = tfds.read(request, data.image_size)
     require(
         len(bank.sizes) == 1623 and (bank.sizes == 20).all(),
@@ -40,22 +42,26 @@ def omniglot(data: ConfigDict) -> Bank:
 
 @settings.reads("data.path", "data.label", "data.image_size")
 def folder(data: ConfigDict) -> Bank:
-    return folders.read([_existing(data)], data.label, data.image_size)
+    """The pictures in `data.path`, with a folder for each class."""
+    return folders.read([_existing_path(data)], data.label, data.image_size)
 
 
 @settings.reads("data.path", "data.name", "data.split", "data.label", "data.image_size")
 def tfds_by_name(data: ConfigDict) -> Bank:
+    """The TFDS data set `data.name`."""
     require(data.name, "data.source=tfds needs data.name, for example cifar100.")
     return tfds.read(tfds.Request(data.name, data.split, data.label, data.path), data.image_size)
 
 
 @settings.reads("data.path", "data.label", "data.image_size")
 def array(data: ConfigDict) -> Bank:
-    return arrays.read(_existing(data), data.label, data.image_size)
+    """The vectors or pictures in the .npy or .npz file `data.path`."""
+    return arrays.read(_existing_path(data), data.label, data.image_size)
 
 
 @settings.reads("data.image_size")
 def stroke_glyphs(data: ConfigDict) -> Bank:
+    """Generated handwriting, with as many characters as the split needs."""
     exemplars = data.exemplars or _GLYPH_EXEMPLARS
     count = characters_needed(data, exemplars)
     items = glyphs.generate(data.split_seed, count, exemplars, data.image_size)
@@ -99,20 +105,34 @@ settings.offer("data.source", SOURCES)
 
 
 def characters_needed(data: ConfigDict, exemplars: int = 1) -> int:
-    """How many characters a generated source must make to fill both sides of the split."""
+    """Counts the characters that a generated source must make to fill both sides of the split.
+
+    Args:
+      data: `config.data`.
+      exemplars: How many exemplars the source makes of each character.
+
+    Returns:
+      The number of holdout and training characters together.
+
+    >>> split = {"num_classes": 80, "holdout_classes": 16, "separate_exemplars": False}
+    >>> characters_needed(ConfigDict({**split, "augment": True}))
+    12
+    """
     transforms = TRANSFORMS if data.augment else 1
-    each = transforms * (exemplars if data.separate_exemplars else 1)
-    return math.ceil(data.holdout_classes / transforms) + math.ceil(data.num_classes / each)
+    classes_per_character = transforms * (exemplars if data.separate_exemplars else 1)
+    training = math.ceil(data.num_classes / classes_per_character)
+    holdout = math.ceil(data.holdout_classes / transforms)
+    return training + holdout
 
 
-def _existing(data: ConfigDict) -> files.Path:
+def _existing_path(data: ConfigDict) -> files.Path:
     require(data.path, f"data.source={data.source} needs data.path.")
     path = files.as_path(data.path)
     require(path.exists(), f"data.path={data.path} does not exist.")
     return path
 
 
-def _part(root: files.Path, name: str) -> files.Path:
+def _omniglot_part(root: files.Path, name: str) -> files.Path:
     for path in (root / f"{name}.zip", root / name):
         if path.exists():
             return path

@@ -19,22 +19,36 @@ from emergent_icl.data.readers import folder_classes, picture_banks, pictures
 from emergent_icl.errors import UserError, require, tell
 from emergent_icl.storage import files
 
-_TYPES = mimetypes.MimeTypes().types_map[True]
-# A file with such a name that cannot be read is an error, not clutter.
+_MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]  # By suffix.
+# A file with such a suffix is meant as a picture, so it is an error if it cannot be read.
 _PICTURE_SUFFIXES = {
-    *(suffix for suffix, kind in _TYPES.items() if re.fullmatch(r"image/[^+]*", kind)),  # Not SVG.
+    # The pattern leaves out image/svg+xml.
+    *(suffix for suffix, kind in _MEDIA_TYPES.items() if re.fullmatch(r"image/[^+]*", kind)),
     *(".webp", ".avif", ".heic", ".heif", ".jxl", ".dng", ".cr2", ".nef", ".arw"),
 }
+# The mark in owl_thumb, owl.thumbnail or thumb-owl.
 _THUMBNAIL = re.compile(r"(?i)[ ._-]thumb(nail)?$|(?<=/)thumb(nail)?[ ._-](?=[^/]*$)")
 _UNREADABLE = (OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error)
 
 
 class Entry(NamedTuple):
+    """A file on disk or in a zip. Its `name` is a path that starts with the root's name."""
+
     name: str
     open: Callable[[], IO[bytes]]
 
 
 def read(roots: Sequence[files.Path], label: str, size: int) -> Bank:
+    """Reads all the pictures under some folders or zip archives.
+
+    Args:
+      roots: The folders or archives.
+      label: The setting `data.label`, which says which folders make a class.
+      size: The side to which pictures are resized.
+
+    Returns:
+      The pictures, without copies.
+    """
     with contextlib.ExitStack() as archives:
         entries = [
             entry
@@ -44,27 +58,29 @@ def read(roots: Sequence[files.Path], label: str, size: int) -> Bank:
         ]
         entries = _without_thumbnails(entries)
         require(entries, f"data.path={roots[0]} holds no images.")
-        loose = [name for name, _ in entries if name.count("/") < 2]
+        in_root = [entry.name for entry in entries if entry.name.count("/") < 2]
         require(
-            not loose,
-            f"data.path needs one sub-folder per class, but {', '.join(loose[:3])} is in none.",
+            not in_root,
+            f"data.path needs one sub-folder per class, but {', '.join(in_root[:3])} is in none.",
         )
-        classes = folder_classes.classes((posixpath.dirname(name) for name, _ in entries), label)
-        pictures.require_room(len(entries), size, 1)
+        folders = [posixpath.dirname(entry.name) for entry in entries]
+        classes = folder_classes.classes(folders, label)
+        pictures.require_room(len(entries), size, channels=1)
         digest = hashlib.sha256(label.encode())
         for entry in entries:
             digest.update(ascii(entry.name).encode() + hashlib.sha256(_content(entry)).digest())
 
-        def at(index: int) -> picture_banks.Encoded:
-            entry = entries[index]
-            return classes[posixpath.dirname(entry.name)], entry.name, _content(entry)
+        def get(index: int) -> picture_banks.PictureFile:
+            return classes[folders[index]], entries[index].name, _content(entries[index])
 
-        found = picture_banks.Files(len(entries), lambda: map(at, range(len(entries))), at)
+        found = picture_banks.PictureFiles(
+            count=len(entries), stream=lambda: map(get, range(len(entries))), get=get
+        )
         return picture_banks.bank_of(lambda: found, digest.hexdigest(), size)
 
 
 def _without_thumbnails(entries: list[Entry]) -> list[Entry]:
-    """Drops owl_thumb.jpg if owl.png is beside it. It may be cropped, so pixels cannot tell."""
+    """Drops owl_thumb.jpg if owl.png is beside it. Pixels would miss a cropped thumbnail."""
     stems = [posixpath.splitext(entry.name)[0] for entry in entries]
     known = set(stems)
     kept = []
@@ -78,15 +94,17 @@ def _without_thumbnails(entries: list[Entry]) -> list[Entry]:
 
 
 def _walk(
-    path: files.Path, name: str, archives: contextlib.ExitStack, above: tuple[str, ...] = ()
+    path: files.Path, name: str, archives: contextlib.ExitStack, ancestors: tuple[str, ...] = ()
 ) -> Iterator[Entry]:
+    """Yields the visible files at or under `path`. Zips stay open as long as `archives`."""
     if not path.is_dir():
-        # Opening a pipe would wait for ever. A link to nothing is judged by its name.
+        # Skip pipes and devices, which could block. Keep a broken link, so that it is reported if
+        # it is named like a picture.
         if os.path.isfile(path) or not os.path.exists(path):
             yield from _unpack(Entry(name, functools.partial(path.open, "rb")), archives)
         return
-    real = os.path.realpath(path)
-    if real in above:  # A link back up the tree.
+    real_path = os.path.realpath(path)
+    if real_path in ancestors:  # A link back up the tree.
         return
     try:
         children = sorted(path.iterdir(), key=lambda child: child.name)
@@ -94,7 +112,7 @@ def _walk(
         raise UserError(f"{name} cannot be read: {error}") from None
     for child in children:
         if not files.is_hidden(child.name):
-            yield from _walk(child, f"{name}/{child.name}", archives, (*above, real))
+            yield from _walk(child, f"{name}/{child.name}", archives, (*ancestors, real_path))
 
 
 def _unpack(entry: Entry, archives: contextlib.ExitStack) -> Iterator[Entry]:
@@ -117,11 +135,12 @@ def _unpack(entry: Entry, archives: contextlib.ExitStack) -> Iterator[Entry]:
 
 def _is_picture(entry: Entry) -> bool:
     suffix = posixpath.splitext(entry.name)[1].lower()
-    if suffix in _PICTURE_SUFFIXES or suffix in _TYPES:
+    if suffix in _PICTURE_SUFFIXES or suffix in _MEDIA_TYPES:
         return suffix in _PICTURE_SUFFIXES
-    try:  # The name says nothing, so the content decides.
+    try:  # The suffix is unknown, so the content decides.
         with entry.open() as file:
-            return not isinstance(Image.open(file), ImageFile.StubImageFile)  # Such as HDF5.
+            # A stub is a format that Pillow recognises but cannot decode, such as HDF5.
+            return not isinstance(Image.open(file), ImageFile.StubImageFile)
     except Image.DecompressionBombError:
         return True
     except (*_UNREADABLE, ValueError):

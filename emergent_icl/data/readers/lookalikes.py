@@ -1,7 +1,8 @@
 """Finds pictures that are another one resized or compressed again, such as thumbnails.
 
-Small sketches propose a few pairs. A pair counts only if shrinking the better picture reproduces
-the other, pixel by pixel.
+Comparing all pairs would be too slow. So each picture is shrunk to an 8 by 8 sketch, and only those
+with similar sketches are compared. A pair counts if shrinking the better picture reproduces the
+other, pixel by pixel.
 """
 
 import io
@@ -11,129 +12,151 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image
 
-_SIDE = 8
-_NEIGHBOURS = 8
-_TRIED = 2
-_SKETCH_TOLERANCE = 0.35
-# Root mean square differences, as shares of the picture's own standard deviation.
-_RESIZED, _COMPRESSED, _SAVED_AGAIN = 0.06, 0.12, 0.03
-_PATCH_TOLERANCE = 20  # Of 255, in the mean colour of any 8 by 8 pixels.
-_LOSSY = ("JPEG", "MPO", "WEBP", "AVIF", "JPEG2000", "GIF")
+_SKETCH_SIDE = 8
+_SKETCH_TOLERANCE = 0.35  # The largest distance between the unit vectors of similar sketches.
+_NEIGHBOURS = 8  # How many similar sketches are looked up for each picture.
+_COMPARED = 2  # How many of those are then compared at full size.
+# How far a copy may be from its original, by how it was made. Each is a root mean square
+# difference, as a share of the picture's own standard deviation.
+_RESIZED_TOLERANCE = 0.06
+_COMPRESSED_TOLERANCE = 0.12
+_SAVED_AGAIN_TOLERANCE = 0.03
+_PATCH_TOLERANCE = 20  # How far the mean colour of any 8 by 8 pixels may be off, out of 255.
+_LOSSY_FORMATS = ("JPEG", "MPO", "WEBP", "AVIF", "JPEG2000", "GIF")
 
 
-class Saving(NamedTuple):
-    """How a picture was saved. Better ways compare as greater."""
+class Quality(NamedTuple):
+    """How a picture was saved. A better quality compares as greater."""
 
     area: int
     lossless: bool
-    fineness: int
+    fineness: int  # Minus the sum of `tables`, whose values grow with compression.
     size: tuple[int, int]
-    tables: tuple[tuple[int, ...], ...]  # A JPEG's quantisation.
+    tables: tuple[tuple[int, ...], ...]  # A JPEG's quantisation tables.
 
 
 class Finder:
-    """Is shown each different picture once, and can get any of them again from `picture`."""
+    """Collects pictures with `add`, and then finds the copies among them with `originals`."""
 
-    def __init__(self, picture: Callable[[int], Image.Image]) -> None:
-        self._picture = picture
-        self._savings: dict[int, Saving] = {}
+    def __init__(self, get_picture: Callable[[int], Image.Image]) -> None:
+        """`get_picture` decodes the picture at an index again, so that none is held in memory."""
+        self._get_picture = get_picture
+        self._qualities: dict[int, Quality] = {}
         self._sketches: dict[int, bytes] = {}
-        self._ways: dict[Saving, Saving] = {}
+        self._distinct_qualities: dict[Quality, Quality] = {}
 
     def add(self, index: int, stored: Image.Image, picture: Image.Image) -> None:
-        """Notes a `picture`, which is `stored` after normalising."""
+        """Records a picture, both as its file stores it and normalised. Add no exact copies."""
         tables = tuple(map(tuple, getattr(stored, "quantization", {}).values()))
-        area, lossless = picture.width * picture.height, stored.format not in _LOSSY
-        saving = Saving(area, lossless, -sum(map(sum, tables)), picture.size, tables)
-        saving = self._ways.setdefault(saving, saving)  # Held once, for memory's sake.
-        self._savings[index] = saving
-        # Saving in one way without loss makes only exact copies.
-        if len(self._ways) > 1 or not saving.lossless:
+        quality = Quality(
+            area=picture.width * picture.height,
+            lossless=stored.format not in _LOSSY_FORMATS,
+            fineness=-sum(map(sum, tables)),
+            size=picture.size,
+            tables=tables,
+        )
+        # Pictures of equal quality share one object, to save memory.
+        self._qualities[index] = self._distinct_qualities.setdefault(quality, quality)
+        # While all pictures are lossless and of one size, none can be a lookalike.
+        if len(self._distinct_qualities) > 1 or not quality.lossless:
             self._sketches[index] = _sketch(picture)
 
     def originals(self) -> dict[int, int]:
         """Maps the index of each copy to that of the best picture that it repeats."""
-        if not self._sketches:
+        qualities = self._qualities
+        sketches = self._sketches
+        if not sketches:
             return {}
-        savings, sketches = self._savings, self._sketches
-        for index in savings.keys() - sketches.keys():
-            sketches[index] = _sketch(self._picture(index))
-        order = sorted(savings, key=lambda index: (savings[index], sketches[index]), reverse=True)
-        found: dict[int, int] = {}
-        for rank, other in _pairs([savings[i] for i in order], [sketches[i] for i in order]):
-            index, better = order[rank], order[other]
-            if index not in found and self._repeats(index, better):
-                found[index] = found.get(better, better)
-        return found
+        for index in qualities.keys() - sketches.keys():
+            sketches[index] = _sketch(self._get_picture(index))
+        best_first = sorted(
+            qualities, key=lambda index: (qualities[index], sketches[index]), reverse=True
+        )
+        candidates = _candidate_pairs(
+            [qualities[index] for index in best_first], [sketches[index] for index in best_first]
+        )
+        originals: dict[int, int] = {}
+        for rank, better_rank in candidates:
+            index = best_first[rank]
+            better = best_first[better_rank]
+            if index not in originals and self._is_copy(index, better):
+                originals[index] = originals.get(better, better)
+        return originals
 
-    def _repeats(self, index: int, better: int) -> bool:
-        copy, saving = self._picture(index), self._savings[index]
-        grey, patches = _grey(copy), _patches(copy)
-        limit = _tolerance(saving, self._savings[better]) * grey.std()
+    def _is_copy(self, index: int, better: int) -> bool:
+        copy = self._get_picture(index)
+        quality = self._qualities[index]
+        grey = _grey(copy)
+        patches = _patches(copy)
+        limit = _tolerance(quality, self._qualities[better]) * grey.std()
         return any(
             np.sqrt(np.mean(np.square(_grey(version) - grey))) <= limit
             and np.abs(_patches(version) - patches).max() <= _PATCH_TOLERANCE
-            for version in _versions(self._picture(better), saving)
+            for version in _versions(self._get_picture(better), quality)
         )
 
 
 def _sketch(picture: Image.Image) -> bytes:
-    small = picture.resize((_SIDE, _SIDE), Image.Resampling.BILINEAR, reducing_gap=3)
+    small = picture.resize((_SKETCH_SIDE, _SKETCH_SIDE), Image.Resampling.BILINEAR, reducing_gap=3)
     return small.convert("L").tobytes()
 
 
-def _tolerance(copy: Saving, original: Saving) -> float:
-    """How far a copy saved in this way can be from its original; 0 if it cannot be one."""
-    (width, height), (full_width, full_height) = copy.size, original.size
+def _tolerance(copy: Quality, original: Quality) -> float:
+    """Returns how far a copy of this quality can be from its original, or 0 if it cannot be one."""
+    width, height = copy.size
+    full_width, full_height = original.size
     to_scale = abs(width * full_height - height * full_width) <= max(original.size)
     if not to_scale and width != height:  # A copy keeps its proportions, or is made square.
         return 0
-    if min(copy.size) < _SIDE:  # Too little is left to tell a copy from a similar picture.
+    if min(copy.size) < _SKETCH_SIDE:  # Too little is left to tell a copy from a similar picture.
         return 0
     if copy == original:
-        return 0 if copy.lossless else _SAVED_AGAIN
-    return _RESIZED if copy.lossless and original.lossless else _COMPRESSED
+        return 0 if copy.lossless else _SAVED_AGAIN_TOLERANCE
+    return _RESIZED_TOLERANCE if copy.lossless and original.lossless else _COMPRESSED_TOLERANCE
 
 
-def _pairs(savings: list[Saving], sketches: list[bytes]) -> Iterator[tuple[int, int]]:
-    """Yields the rank of each picture, with those of the better ones whose sketch is nearest."""
+def _candidate_pairs(qualities: list[Quality], sketches: list[bytes]) -> Iterator[tuple[int, int]]:
+    """Given pictures with the best first, pairs each index with earlier ones of similar sketch."""
     from scipy import spatial
 
     fine = _unit(np.frombuffer(b"".join(sketches), np.uint8).reshape(len(sketches), -1))
-    coarse = _unit(fine.reshape(-1, _SIDE // 2, 2, _SIDE // 2, 2).sum((2, 4)))
-    # The search loosens as data grows: an exact one takes quadratic time in these 16 dimensions.
+    coarse = _unit(fine.reshape(-1, _SKETCH_SIDE // 2, 2, _SKETCH_SIDE // 2, 2).sum((2, 4)))
+    # An exact search in 16 dimensions takes quadratic time, so larger data gets a rougher one.
     slack = min(4, len(sketches) / 10_000)
     _, neighbours = spatial.KDTree(coarse).query(
         coarse, _NEIGHBOURS, eps=slack, distance_upper_bound=_SKETCH_TOLERANCE
     )
-    earlier = neighbours < np.arange(len(sketches))[:, None]
-    for rank in np.flatnonzero(earlier.any(1)):
+    is_better = neighbours < np.arange(len(sketches))[:, None]
+    for rank in np.flatnonzero(is_better.any(1)):
         near = []
-        for other in neighbours[rank, earlier[rank]]:
+        for other in neighbours[rank, is_better[rank]]:
             distance = np.linalg.norm(fine[rank] - fine[other])
-            tolerance = _tolerance(savings[rank], savings[other])
-            if distance < (_SKETCH_TOLERANCE if tolerance > _SAVED_AGAIN else tolerance):
+            tolerance = _tolerance(qualities[rank], qualities[other])
+            if tolerance > _SAVED_AGAIN_TOLERANCE:  # Resizing or compressing moves a sketch more.
+                tolerance = _SKETCH_TOLERANCE
+            if distance < tolerance:
                 near.append((distance, other))
-        for _, other in sorted(near)[:_TRIED]:
+        for _, other in sorted(near)[:_COMPARED]:
             yield int(rank), int(other)
 
 
 def _unit(sketches: np.ndarray) -> np.ndarray:
+    """Flattens each sketch to a vector of mean 0 and length 1."""
     rows = sketches.reshape(len(sketches), -1).astype(np.float32)
     rows -= rows.mean(1, keepdims=True)
     return rows / np.maximum(np.linalg.norm(rows, axis=1, keepdims=True), 1e-6)
 
 
-def _versions(original: Image.Image, saving: Saving) -> Iterator[Image.Image]:
-    """What `original` could have become if it was saved in that way."""
+def _versions(original: Image.Image, quality: Quality) -> Iterator[Image.Image]:
+    """Yields `original` as each way of resizing and compressing to `quality` would leave it."""
     for method in Image.Resampling:
-        shrunk = original.resize(saving.size, method)
+        shrunk = original.resize(quality.size, method)
         yield shrunk
-        if saving.tables:
+        if quality.tables:
             buffer = io.BytesIO()
-            shrunk.save(buffer, "JPEG", qtables=saving.tables)
+            shrunk.save(buffer, "JPEG", qtables=quality.tables)
             yield Image.open(buffer)
-        if original.size == saving.size:
+        if original.size == quality.size:
             return
 
 
@@ -142,5 +165,6 @@ def _grey(image: Image.Image) -> np.ndarray:
 
 
 def _patches(image: Image.Image) -> np.ndarray:
+    """Returns the mean colour of every 8 by 8 pixels."""
     size = (max(1, image.width // 8), max(1, image.height // 8))
     return np.asarray(image.resize(size, Image.Resampling.BOX).convert("RGB"), np.float32)

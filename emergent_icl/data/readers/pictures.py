@@ -12,11 +12,12 @@ from emergent_icl.data.readers import pixel_range
 from emergent_icl.errors import UserError, require
 from emergent_icl.storage.memory import require_memory
 
-# Pillow warns of each damaged tag, and we need only the orientation.
+# Pillow warns of every damaged EXIF tag, though only the orientation is used here.
 warnings.filterwarnings("ignore", category=UserWarning, module="PIL.TiffImagePlugin")
 
 
 def decode(content: bytes, name: str) -> Image.Image:
+    """Returns a file's picture upright and without transparency. `name` is for errors."""
     return on_white(load(content, name))
 
 
@@ -54,8 +55,9 @@ def from_array(array: np.ndarray, scale: pixel_range.Range | None = None) -> Ima
 
 
 def _own_scale(array: np.ndarray) -> pixel_range.Range:
-    """The range of a picture that comes without a data set."""
-    low, high = float(array.min()), float(array.max())
+    """Returns the range of a single picture, such as one in a prompt."""
+    low = float(array.min())
+    high = float(array.max())
     require(
         low >= 0 and np.isfinite(high),
         f"Pixels must be finite and not negative, such as floats in [0, 1] or integers in "
@@ -97,21 +99,24 @@ def resize(image: Image.Image, size: int) -> np.ndarray:
 
 
 def require_room(count: int, size: int, channels: int) -> None:
+    """Raises UserError unless so many square pictures fit in memory."""
     remedy = f"Lower data.image_size={size}: there are {count:,} images."
     require_memory((count, size, size, channels), 1, remedy)
 
 
 def stack(images: Iterable[Image.Image], count: int, size: int) -> np.ndarray:
     """Resizes pictures into one array, which has colour channels only if a picture needs them."""
-    require_room(count, size, 1)
+    require_room(count, size, channels=1)
     # Aligned to 64 bytes, so that JAX on a CPU uses this memory and makes no copy.
-    spare = np.empty(count * size * size + 64, np.uint8)
-    items = spare[-spare.ctypes.data % 64 :][: count * size * size].reshape(count, size, size, 1)
+    length = count * size * size
+    buffer = np.empty(length + 64, np.uint8)
+    offset = -buffer.ctypes.data % 64
+    items = buffer[offset : offset + length].reshape(count, size, size, 1)
     index = -1
     for index, image in enumerate(images):
         pixels = resize(image, size)
         if pixels.shape[-1] > items.shape[-1]:
-            require_room(count, size, 3)
+            require_room(count, size, channels=3)
             items = np.repeat(items, 3, axis=-1)
         items[index] = pixels
     require(index + 1 == count, f"The data should hold {count:,} images, but has {index + 1:,}.")
