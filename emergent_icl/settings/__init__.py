@@ -11,8 +11,8 @@ from emergent_icl.settings.values import (
     differences,
     flatten,
     has_ties,
+    require_declared,
     require_setting,
     resolved,
     restored,
-    unchosen,
 )

@@ -1,123 +1,139 @@
-"""Which settings a run reads.
+"""Works out which settings a run reads, so that a value for any other can be refused.
 
-A component is an entry of a mapping such as TASKS or CORES. It declares the settings that it reads
-beyond those that every run does, and one of those may name a further component.
+A component is an entry of a mapping such as TASKS or CORES, and a selector is the setting that
+names one, such as `task` or `model.core`. A component declares the settings that it reads beyond
+those that every run does. One of those may be a selector in turn.
 """
 
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 from ml_collections import ConfigDict
 
 from emergent_icl.settings.declarations import SETTINGS, If
-from emergent_icl.settings.values import flatten
 
 T = TypeVar("T")
 Reads = tuple[str | Mapping[str, If], ...]  # Keys, and keys that are read under a condition.
 
-_SHIPPED: dict[str, Mapping[str, Any]] = {}  # By setting, the components that the package has.
+# By selector: the settings that only some of its choices read, each with the names of those.
+_OPTIONAL: dict[str, dict[str, list[str]]] = {}
+_SHIPPED: dict[str, Mapping[str, Any]] = {}
 
 
 def reads(*keys: str | Mapping[str, If]) -> Callable[[T], T]:
-    """Declares a function's settings. A class has them as its attribute `reads`."""
+    """Declares the settings that a function reads. A class lists them in its attribute `reads`.
 
-    def declared(function: Any) -> Any:
-        function.reads = keys
+    Args:
+      *keys: Dotted keys, or mappings from a key to the condition under which it is read.
+
+    Returns:
+      A decorator, which returns the function itself.
+
+    >>> @reads("model.heads")
+    ... def mixer(model, mode, tokens, rows): ...
+    """
+
+    def decorate(function: T) -> T:
+        function.reads = keys  # type: ignore[attr-defined]
         return function
 
-    return declared
+    return decorate
 
 
 def offer(key: str, components: Mapping[str, Any]) -> None:
-    """Makes a setting name the entries of a mapping, to which users may add."""
+    """Makes a setting a selector among the entries of a mapping, to which users may add.
+
+    Args:
+      key: A declared setting.
+      components: The settings that its present entries declare become optional: a run reads them
+        only if it selects an entry that does.
+    """
     SETTINGS[key] = dataclasses.replace(SETTINGS[key], choices=components)
     _SHIPPED[key] = dict(components)
+    _OPTIONAL[key] = {}
+    for name, component in components.items():
+        for optional in conditions(getattr(component, "reads", ())):
+            _OPTIONAL[key].setdefault(optional, []).append(name)
 
 
 def components(config: ConfigDict, key: str) -> dict[str, Any]:
-    """Returns what a setting names now, by name."""
-    choices: Any = SETTINGS[key].choices
-    value = flatten(config)[key]
+    """Looks up what a selector names.
+
+    Args:
+      config: The settings of a run.
+      key: A selector, such as `hooks`.
+
+    Returns:
+      The selected entries of its mapping, by name.
+    """
+    value = config[key]
     SETTINGS[key].check(value)
+    choices = _choices(key)
     return {name: choices[name] for name in _names(value)}
 
 
 def has_users_code(config: ConfigDict) -> bool:
     """Whether the config names a component that is not the package's own."""
-    values = flatten(config)
     for key, shipped in _SHIPPED.items():
-        choices: Any = SETTINGS[key].choices
-        for name in _names(values[key]):
-            if name not in shipped or choices.get(name) is not shipped[name]:
+        for name in _names(config[key]):
+            if name not in shipped or _choices(key).get(name) is not shipped[name]:
                 return True
     return False
 
 
-def unread(config: ConfigDict, observed: Mapping[str, Reads] | None = None) -> dict[str, str]:
-    """Returns the settings that nothing reads, each with what it would need.
+def unread(config: ConfigDict, tested: Mapping[str, Reads] | None = None) -> dict[str, str]:
+    """Finds the settings that nothing in a run reads.
 
-    A component that declares nothing is taken to read what any of the package's in its place
-    does, unless `observed` says, by the setting that names it, what it reads.
+    A component that declares nothing is taken to read all of its selector's optional settings.
+
+    Args:
+      config: The settings of one stage.
+      tested: By selector, what a test has shown its component to read. It replaces a declaration.
+
+    Returns:
+      For each unread key, the text that completes "It needs ...".
     """
-    values = flatten(config)
-    needs = {key: f"another {selector}" for selector in _SHIPPED for key in _claimed(selector)}
-    queue = [(key, SETTINGS[key].only_if) for key in SETTINGS if key not in needs]
+    tested = tested or {}
+    needs = {key: f"another {selector}" for selector, keys in _OPTIONAL.items() for key in keys}
+    pending = [(key, setting.only_if) for key, setting in SETTINGS.items() if key not in needs]
     read = set()
-    while queue:
-        key, condition = queue.pop()
+    while pending:
+        key, condition = pending.pop()
         if condition and not condition.holds(config):
             needs[key] = condition.text
-        elif key not in read:
-            read.add(key)
-            for name in _names(values[key]) if key in _SHIPPED else ():
-                choices: Any = SETTINGS[key].choices
-                declared = (observed or {}).get(key, tuple(_claimed(key)))
-                own = conditions(getattr(choices.get(name), "reads", declared))
-                queue += [(k, when or SETTINGS[k].only_if) for k, when in own.items()]
-                needs |= {k: _readers(key, k) for k in _claimed(key) if k not in own}
-    return {key: need for key, need in needs.items() if key not in read}
-
-
-def watched(section: ConfigDict) -> tuple[ConfigDict, set[str]]:
-    """Returns a copy of a section, and a set that collects the names which are read from it."""
-    copy, names = _Watched(section.to_dict()).lock(), set[str]()
-    object.__setattr__(copy, "_read", names)
-    return copy, names
-
-
-class _Watched(ConfigDict):
-    """Any use but a look-up, such as a copy, reads every setting."""
-
-    def __getitem__(self, key: str) -> Any:
-        state = object.__getattribute__(self, "__dict__")
-        state.get("_read", set()).add(key)
-        return state["_fields"][key]
-
-    def __getattribute__(self, name: str) -> Any:
-        if name in ("_fields", "__dict__", "__reduce_ex__"):
-            state = object.__getattribute__(self, "__dict__")
-            state.get("_read", set()).update(state.get("_fields", ()))
-        return object.__getattribute__(self, name)
-
-
-def _names(value: Any) -> tuple[str, ...]:
-    return value if isinstance(value, tuple) else (value,)
+            continue
+        if key in read:
+            continue
+        read.add(key)
+        if key not in _OPTIONAL:
+            continue
+        for name in _names(config[key]):
+            declared = getattr(_choices(key).get(name), "reads", tuple(_OPTIONAL[key]))
+            own = conditions(tested.get(key, declared))
+            for other in own.keys() & SETTINGS.keys():
+                pending.append((other, own[other] or SETTINGS[other].only_if))
+            for other in _OPTIONAL[key].keys() - own.keys():
+                needs[other] = f"{key}={' or '.join(_OPTIONAL[key][other])}"
+    return {key: need for key, need in needs.items() if key in SETTINGS and key not in read}
 
 
 def conditions(declared: Reads) -> dict[str, If | None]:
+    """Returns the keys of a declaration, each with its condition, or None if it is always read."""
     found: dict[str, If | None] = {}
     for entry in declared:
-        found |= {entry: None} if isinstance(entry, str) else entry
+        if isinstance(entry, str):
+            found[entry] = None
+        else:
+            found.update(entry)
     return found
 
 
-def _claimed(selector: str) -> Iterator[str]:
-    for component in _SHIPPED[selector].values():
-        yield from conditions(getattr(component, "reads", ()))
+def _choices(selector: str) -> Mapping[str, Any]:
+    choices = SETTINGS[selector].choices
+    assert isinstance(choices, Mapping), f"Nothing has offered the choices of {selector}."
+    return choices
 
 
-def _readers(selector: str, key: str) -> str:
-    shipped = _SHIPPED[selector].items()
-    names = [name for name, entry in shipped if key in conditions(getattr(entry, "reads", ()))]
-    return f"{selector}={' or '.join(names)}"
+def _names(value: str | tuple[str, ...]) -> tuple[str, ...]:
+    return value if isinstance(value, tuple) else (value,)

@@ -8,11 +8,12 @@ from emergent_icl.settings.declarations import SETTINGS
 
 
 def check(config: ConfigDict) -> None:
+    """Raises UserError unless `config.stages` is well formed, and changes only what it may."""
     seen = set()
     for stage in config.stages:
-        shaped = isinstance(stage, tuple) and len(stage) == 3
+        is_triple = isinstance(stage, tuple) and len(stage) == 3
         require(
-            shaped and type(stage[0]) is int and stage[0] > 0 and isinstance(stage[1], str),
+            is_triple and type(stage[0]) is int and stage[0] > 0 and isinstance(stage[1], str),
             f"stages={config.stages} must hold (step, key, value) triples with steps from 1, such "
             "as ((4000, 'data.p_bursty', 0.0),).",
         )
@@ -24,13 +25,25 @@ def check(config: ConfigDict) -> None:
 
 
 def config_at(config: ConfigDict, step: int, examining: bool = False) -> ConfigDict:
-    """Returns the settings under which step number `step` is taken, or else evaluated.
+    """Applies the stages that have begun by a step.
 
-    Evaluation follows the model and its hooks, and keeps the data that the run began with.
+    Args:
+      config: The settings of a run.
+      step: The number of a step, counted from 1.
+      examining: Give the settings for evaluation, which follows changes to the model and its
+        hooks, and keeps the data settings that the run began with.
+
+    Returns:
+      A new config.
+
+    >>> config = values.restored({"stages": ((10, "data.noise", 0.5),)})
+    >>> config_at(config, 10).data.noise, config_at(config, 11).data.noise
+    (0.0, 0.5)
     """
     staged = values.flatten(config)
     for start, key, value in sorted(config.stages, key=lambda stage: stage[0]):
-        if start < step and not (examining and key.startswith(("data.", "optimizer."))):
+        is_ignored = examining and key.startswith(("data.", "optimizer."))
+        if start < step and not is_ignored:
             staged[key] = value
     return values.restored(staged)
 
@@ -42,5 +55,10 @@ def configs(config: ConfigDict) -> dict[int, ConfigDict]:
 
 
 def start_of(config: ConfigDict, step: int) -> int:
-    """Returns when the stage began that takes step number `step`, counted from 1."""
-    return max([0, *(start for start, _, _ in config.stages if start < step)])
+    """Returns how many steps were done when the stage began that takes step number `step`.
+
+    >>> config = values.restored({"stages": ((10, "data.noise", 0.5),)})
+    >>> start_of(config, 10), start_of(config, 11)
+    (0, 10)
+    """
+    return max((start for start, _, _ in config["stages"] if start < step), default=0)

@@ -1,4 +1,4 @@
-"""Finds configs, and checks them."""
+"""Finds a config, and prepares it for a run."""
 
 import dataclasses
 import importlib
@@ -11,39 +11,88 @@ from ml_collections import ConfigDict
 
 from emergent_icl import settings, tasks
 from emergent_icl.errors import UserError, naming_users_code, require
-from emergent_icl.runs import directory
+from emergent_icl.runs import directory, migrations
 from emergent_icl.settings import plugins, reading, stages
+from emergent_icl.settings.values import Values
 from emergent_icl.storage import files
-from emergent_icl.training import optimizer, step  # noqa: F401  It offers the interventions.
+from emergent_icl.training import (
+    optimizer_checks,
+    step,  # noqa: F401  Importing it offers the choices of `interventions`.
+    unread,
+)
 
 _PACKAGE = "emergent_icl.configs"
 _NOT_CONFIGS = ("published", "studies", "sweeps")
 
 
 def shipped() -> list[str]:
+    """Returns the names of the configs that come with the package."""
     modules = pkgutil.iter_modules(importlib.import_module(_PACKAGE).__path__)
     return [module.name for module in modules if module.name not in _NOT_CONFIGS]
 
 
 def get_config(name: str = "quick", changes: Mapping[str, Any] | None = None) -> ConfigDict:
-    """Returns a shipped config or a file's, with `changes` such as `{"data.p_bursty": 0.5}`.
+    """Returns a shipped config, or the one in a file.
 
-    A file is either Python that defines `get_config()` or the `config.json` of a run.
+    Args:
+      name: A shipped config, a Python file that defines `get_config()`, or a run's config.json.
+      changes: Values to replace, by dotted key.
+
+    Returns:
+      A config with every setting. Its values can be assigned, but no key can be added.
+
+    >>> get_config("quick", {"data.p_bursty": 0.5}).data.p_bursty
+    0.5
     """
     name = os.fspath(name)
     if name in shipped():
         config = _recipe(name)
     elif name.lower().endswith(".json") and files.as_path(name).exists():
-        config = _of_json(files.as_path(name))
-    elif os.path.isfile(name):
-        function = plugins.run_file(name).get("get_config")
-        require(callable(function), f"{name} must define get_config().")
-        with plugins.beside(name):
-            config = function()  # type: ignore[misc]
+        config = _from_json(files.as_path(name))
+    elif os.path.isfile(name) and plugins.is_python(name):
+        config = _from_python(name)
     else:
-        raise UserError(f"--config={name} is neither a file nor one of: {', '.join(shipped())}.")
-    require(isinstance(config, dict | ConfigDict), f"{name} must give a config, not {config!r}.")
-    return settings.changed(settings.complete(config), changes or {})
+        problem = (
+            "is not a Python or JSON file"
+            if os.path.isfile(name)
+            else "is neither a file nor a shipped config"
+        )
+        raise UserError(
+            f"--config={name} {problem}. It takes a .py file that defines get_config(), the "
+            f"config.json of a run, or one of: {', '.join(shipped())}."
+        )
+    settings.require_declared(config)
+    return settings.changed(config, changes or {})
+
+
+def prepare(
+    config: Values, former_defaults: Mapping[str, Any] | None = None, is_new: bool = True
+) -> ConfigDict:
+    """Turns what a user gave into the settings that a run trains with, and checks them.
+
+    Args:
+      config: A config, or a mapping with some of the settings.
+      former_defaults: Those of the release that began the run. They apply to every setting that
+        the user has not chosen.
+      is_new: Also refuse a value that nothing reads. Pass False for a run that exists, which goes
+        on with what it has, and for one of a sweep, whose points are checked together.
+
+    Returns:
+      A new config with a plain value for every setting.
+
+    Raises:
+      UserError: The settings cannot work, as far as can be known without the data.
+
+    >>> prepare({"data.protocol": "authors"}).data.num_classes
+    1613
+    """
+    settings.require_declared(config)
+    given = settings.changed(config, former_defaults or {}, as_defaults=True)
+    resolved = settings.resolved(given)
+    check(resolved)
+    if is_new:
+        require_read([given])
+    return resolved
 
 
 def load_plugin(name: str) -> None:
@@ -62,63 +111,66 @@ def load(plugin_files: Sequence[str], name: str | None) -> ConfigDict | None:
 
 
 def check(config: ConfigDict) -> None:
-    """Refuses settings that cannot work, as far as that needs no data."""
+    """Raises UserError if any stage of a resolved config cannot work. It reads no data."""
     stages.check(config)
-    for start, staged in stages.configs(config).items():
+    staged = stages.configs(config)
+    for start, stage in staged.items():
         try:
-            settings.check_ranges(settings.flatten(staged))
-            with naming_users_code():
-                task = tasks.of(staged)
-                task.check()
-            for name in staged.evaluators:
-                task.require_evaluator(name)
-            optimizer.check(staged)
+            _check_stage(stage)
         except UserError as error:
             raise UserError(f"The stage at step {start}: {error}" if start else error) from None
-    for end in [*(start for start, _, _ in config.stages if start < config.steps), config.steps]:
-        optimizer.check_end(stages.config_at(config, end), end)
-
-
-def unread(runs: Sequence[ConfigDict]) -> dict[str, str]:
-    """Returns the settings that no stage of any of these runs reads, with what each would need."""
-    staged = [one for config in runs for one in stages.configs(config).values()]
-    each = [reading.unread(config, optimizer.observed(config)) for config in staged]
-    return {key: need for key, need in each[0].items() if all(key in other for other in each)}
+    starts = [start for start in staged if start < config.steps]
+    for start, end in zip(starts, [*starts[1:], config.steps]):
+        optimizer_checks.check_end(staged[start], end)
 
 
 def require_read(runs: Sequence[ConfigDict]) -> None:
-    """Refuses a value that changes nothing, unless it is the default or the recipe's own."""
-    whole = [settings.resolved(config) for config in runs]
-    needs, recipe = unread(whole), settings.flatten(_recipe(runs[0].recipe))
-    given = [(key, value, needs) for c in runs for key, value in _chosen(c).items()]
-    if any(config.stages for config in whole):  # Evaluators keep the data that a run began with.
-        later = unread([settings.changed(config, {"evaluators": ()}) for config in whole])
-        given += [(key, value, later) for config in whole for _, key, value in config.stages]
-    for key, value, idle in given:
-        if key in idle and value not in (recipe[key], settings.SETTINGS[key].default):
-            raise UserError(f"{key}={value} does nothing: it needs {idle[key]}. Leave it unset.")
+    """Raises UserError if the user chose a value that changes nothing in any of these runs."""
+    unread.require_read(runs, _recipe(runs[0].recipe))
 
 
-def _chosen(config: ConfigDict) -> dict[str, Any]:
-    values = settings.flatten(config)
-    return {key: values[key] for key in sorted(settings.chosen(config))}
+def _check_stage(config: ConfigDict) -> None:
+    settings.check_ranges(settings.flatten(config))
+    with naming_users_code():
+        task = tasks.of(config)
+        task.check()
+    for name in config.evaluators:
+        task.require_evaluator(name)
+    optimizer_checks.check_values(config)
 
 
 def _recipe(name: str) -> ConfigDict:
-    return settings.unchosen(importlib.import_module(f"{_PACKAGE}.{name}").get_config())
+    """A shipped config is a starting point: none of its values is the user's choice."""
+    config = importlib.import_module(f"{_PACKAGE}.{name}").get_config()
+    return settings.restored(config, chosen_keys=())
 
 
-def _of_json(path: files.Path) -> Any:
-    """Reads a config.json. A run's needs no plugin for settings that it left at their defaults."""
-    values, record_path = files.read_json(path), path.parent / "run.json"
-    if not isinstance(values, dict) or not record_path.exists():
-        return values
-    record = directory.checked(files.read_json(record_path), record_path, values)
-    own = {key: setting["default"] for key, setting in record.get("settings", {}).items()}
-    values = settings.flatten(values) | record.get("kept", {})
-    values = {k: v for k, v in values.items() if k in settings.SETTINGS or own.get(k) != v}
-    config = settings.complete(values)
-    return settings.unchosen(config, reading.unread(config))
+def _from_python(path: str) -> Values:
+    function = plugins.run_file(path).get("get_config")
+    if not callable(function):
+        raise UserError(f"{path} must define get_config().")
+    with plugins.beside(path):
+        config = function()
+    require(isinstance(config, dict | ConfigDict), f"{path} must give a config, not {config!r}.")
+    return config
+
+
+def _from_json(path: files.Path) -> Values:
+    saved = files.read_json(path)
+    require(isinstance(saved, dict), f"{path} must give a config, not {saved!r}.")
+    record_path = path.parent / "run.json"
+    if not record_path.exists():
+        return migrations.values({}, saved)
+    record = directory.checked(files.read_json(record_path), record_path, saved)
+    values = migrations.values(record, saved)
+    # A plugin's setting that the run left at its default does not need the plugin.
+    for key, declaration in record.get("settings", {}).items():
+        if key not in settings.SETTINGS and values.get(key) == declaration["default"]:
+            del values[key]
+    settings.require_declared(values)
+    # The file lists every setting, also those that the run never read. Those were not chosen.
+    never_read = reading.unread(settings.restored(values))
+    return settings.restored(values, chosen_keys=values.keys() - never_read.keys())
 
 
 settings.SETTINGS["recipe"] = dataclasses.replace(settings.SETTINGS["recipe"], choices=shipped())

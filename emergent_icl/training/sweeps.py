@@ -1,24 +1,19 @@
-"""What a sweep is, and which runs it stands for."""
+"""What a sweep is: its points, the checks of its claim, and the runs that it stands for."""
 
 import dataclasses
-import hashlib
 import importlib
 import itertools
-import json
 import math
-import re
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
-from emergent_icl.errors import UserError, choose, require, tell
-from emergent_icl.training import configs
+from emergent_icl.errors import choose, require
 
-Changes = Mapping[str, Any]
+Changes = Mapping[str, Any]  # Values of settings, by dotted key.
 MOST_RUNS = 100_000
-_HARMLESS = re.compile(r"(\w+_)?seed|eval\w+|metrics|recipe")  # To a claim.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -26,6 +21,8 @@ class Point:
     """One config of a sweep.
 
     Attributes:
+      label: Its name in figures, tables and checks.
+      changes: The settings that it sets, by dotted key.
       group: Shared by the points of a hyperparameter search.
       seeds: The most seeds that it gets, however many the sweep has.
     """
@@ -44,8 +41,10 @@ class Check:
 
     Attributes:
       evaluator: A metric's key, such as `icl/loss`. A bare `icl` means `icl/accuracy`.
+      higher: The side that should be higher.
+      lower: The side that should be lower.
       margin: The least difference that counts: 0.05 between points, and 0 against a number.
-        One below 0 says that `higher` is at most that much lower.
+        A negative margin says that `higher` is at most that much lower.
       reaches: Compare the times at which runs first cross this level, so that `higher` is later.
         The margin is then a share of the earlier time.
     """
@@ -62,18 +61,22 @@ class Sweep:
     """Points that each change a common `base`.
 
     Attributes:
+      points: The configs to compare.
+      base: Settings for every point, by dotted key. The user's own choices override them.
+      title: The heading of the report's section.
       axis: What the points' labels are values of.
       show: The metrics to plot, named as in a `Check`.
       bars: Plot each point's mean over the last fifth of training, in place of curves.
       claim: What the checks, all together, establish.
+      checks: Comparisons that must all hold for the claim to count as reproduced.
       time: What curves and `reaches` count: `steps` or `sequences`.
       log_time: Draw time on a logarithmic axis.
       facet: A setting whose values each get a row of curves.
       published: Someone else's values, by a point's label or group and then by metric.
-      source: Whose they are, and how they were measured.
+      source: Whose values `published` has, and how they were measured.
       recipe: The config at whose settings the claim is made.
       departures: The settings, such as `data.pairs=1`, in which the runs differ from that config.
-        With any, the claim is not judged. Planning fills them in.
+        If there are any, the claim is not judged. Planning fills them in.
     """
 
     points: Sequence[Point]
@@ -98,37 +101,69 @@ SWEEPS: dict[str, Sweep] = {}
 
 
 def grid(axes: Mapping[str, Sequence[Any]], **fields: Any) -> Sweep:
-    """Makes a sweep over every combination of values. `fields` are those of `Sweep`."""
+    """Makes a sweep over every combination of values.
+
+    Args:
+      axes: The values to try, by dotted key.
+      **fields: Any other fields of `Sweep`.
+
+    Returns:
+      A sweep whose points are labelled by their values.
+
+    >>> sweep = grid({"data.p_bursty": [0.0, 0.9], "model.core": ["gru"]})
+    >>> [point.label for point in sweep.points]
+    ['0, gru', '0.9, gru']
+    """
     size = math.prod(map(len, axes.values()))
     require(size <= MOST_RUNS, f"A grid may have {MOST_RUNS:,} points, not {size:,}.")
     points = [
-        Point(", ".join(map(_text, values)), dict(zip(axes, values)))
+        Point(", ".join(map(short_text, values)), dict(zip(axes, values)))
         for values in itertools.product(*axes.values())
     ]
-    return Sweep(points, **{"axis": ", ".join(axes), **fields})
+    fields.setdefault("axis", ", ".join(axes))
+    return Sweep(points, **fields)
 
 
 def grid_name(keys: Iterable[str]) -> str:
+    """Names the sweep that `--grid` makes of these keys.
+
+    >>> grid_name(["data.p_bursty", "model.core"])
+    'p_bursty-core'
+    """
     return "-".join(key.rpartition(".")[2] for key in keys)
 
 
+def short_text(value: object) -> str:
+    """Writes a value as it appears in a label or a folder's name."""
+    return f"{value:g}" if isinstance(value, float) else str(value)
+
+
 def named(names: Sequence[str], config: ConfigDict) -> dict[str, Sweep]:
+    """Looks up the sweeps that `--sweep` names.
+
+    Args:
+      names: Each may list several, separated by commas. `all` stands for the paper's six.
+      config: Its recipe sets the scale of the paper's sweeps.
+
+    Returns:
+      The sweeps, by name.
+    """
     shipped = importlib.import_module("emergent_icl.configs.sweeps")
-    paper, recipe = shipped.get_sweeps(config), config.recipe
+    of_paper = shipped.get_sweeps(config)
     studies = importlib.import_module("emergent_icl.configs.studies").get_sweeps()
-    known = {**paper, **studies, **SWEEPS}
-    chosen: dict[str, Sweep] = {}
+    known = {**of_paper, **studies, **SWEEPS}
+    found: dict[str, Sweep] = {}
     for name in (name.strip() for listed in names for name in listed.split(",")):
         require(
-            paper or name in known or name not in ("all", *shipped.MAKERS),
+            of_paper or name in known or name not in ("all", *shipped.MAKERS),
             f"--sweep={name} is the paper's, and needs a config that builds on "
-            f"{', '.join(shipped.BASES)}, not {recipe}.",
+            f"{', '.join(shipped.BASES)}, not {config.recipe}.",
         )
         if name == "all":
-            chosen |= {make.__name__: paper[make.__name__] for make in shipped.SIX}
+            found |= {make.__name__: of_paper[make.__name__] for make in shipped.SIX}
         else:
-            chosen[name] = choose(known, name, "--sweep")
-    return chosen
+            found[name] = choose(known, name, "--sweep")
+    return found
 
 
 @dataclasses.dataclass(frozen=True)
@@ -136,189 +171,56 @@ class Member:
     """One run of a sweep.
 
     Attributes:
-      shared: Its point's config, which has the first seed.
-      tied: Its own values of the settings that follow the seed.
+      point: The point that it is a seed of.
+      home: The point's folder, within the work directory.
+      shared: The point's resolved config, which has the first seed.
+      seed: This run's seed.
+      tied: This run's values of the settings that are tied to the seed.
     """
 
     point: Point
-    home: str  # The point's folder, within the work directory.
+    home: str
     shared: ConfigDict
     seed: int
     tied: Changes = dataclasses.field(default_factory=dict)
 
     @property
     def folder(self) -> str:
+        """The run directory, within the work directory."""
         return f"{self.home}/seed{self.seed}"
 
     @property
     def config(self) -> ConfigDict:
+        """The run's own config."""
         return settings.changed(self.shared, {"seed": self.seed, **self.tied})
 
-    def like(self, other: "Member") -> "Member":
-        """Returns this point's run of another's seed."""
-        return dataclasses.replace(self, seed=other.seed, tied=other.tied)
-
-    def at(self, home: str) -> "Member":
-        return dataclasses.replace(self, home=home)
+    def at(self, point_folder: str) -> "Member":
+        """Returns this run, with its point in another folder."""
+        return dataclasses.replace(self, home=point_folder)
 
 
 @dataclasses.dataclass(frozen=True)
 class Plan:
-    """A sweep's runs.
+    """A sweep with its runs.
 
     Attributes:
-      template: What its points change: the command's config, with its ties, and the base.
-      kept: If an earlier release began it, that one's defaults which it goes on with.
+      name: The sweep's name, which is also that of its manifest.
+      sweep: Its points and its claim.
+      members: Its runs, point by point.
+      common: Every setting's value before a point changes it. None means unknown.
+      kept: The former defaults that it goes on with, if an earlier release began it.
+      dropped: The labels of the points that were dropped from it.
     """
 
     name: str
     sweep: Sweep
     members: Sequence[Member]
-    template: ConfigDict | None = None
+    common: Changes = dataclasses.field(default_factory=dict)
     kept: Changes = dataclasses.field(default_factory=dict)
+    dropped: Sequence[str] = ()
 
 
-def plan(
-    name: str,
-    sweep: Sweep,
-    config: ConfigDict,
-    seeds: int,
-    insisted: Changes | None = None,
-    kept: Changes | None = None,
-) -> Plan:
-    """Lists a sweep's runs.
+def plan(*arguments: Any, **options: Any) -> Plan:
+    from emergent_icl.training.sweeping import planning
 
-    A point's changes come first; then whatever the user has set, in a file or `insisted` on with a
-    flag; then the sweep's base.
-    """
-    _check(name, sweep, config, seeds, insisted or {})
-    users, values = settings.chosen(config) | set(insisted or ()), settings.flatten(config)
-    base = {key: value for key, value in {**sweep.base, **(kept or {})}.items() if key not in users}
-    if overruled := [f"{key}={values[key]}" for key in sorted(sweep.base.keys() & users)]:
-        tell(f"Sweep {name} takes your {', '.join(overruled)} in place of its own.")
-    template = settings.changed(config, base)
-    given = [settings.changed(template, point.changes) for point in sweep.points]
-    members = []
-    for point, tied in zip(sweep.points, given):
-        full = settings.resolved(tied)
-        try:
-            configs.check(full)
-        except UserError as error:
-            raise UserError(f"Sweep {name}, point {point.label}: {error}") from None
-        home = f"runs/{_folder(config, full, {**sweep.base, **point.changes})}"
-        for seed in range(config.seed, config.seed + min(seeds, point.seeds or seeds)):
-            members.append(Member(point, home, full, seed, {} if kept else _following(tied, seed)))
-    for member in members:
-        require(
-            member.seed == config.seed
-            or any(
-                member.shared[key] < 0 or key in member.tied for key in ("init_seed", "train_seed")
-            ),
-            f"With init_seed and train_seed both set, the seeds of sweep {name} would be one run. "
-            "Leave one of them unset, or give --seeds=1.",
-        )
-    if not kept:
-        _require_read(name, sweep, given)
-    if sweep.recipe:
-        sweep = dataclasses.replace(
-            sweep, departures=_departures(sweep, members[0].shared, kept or {})
-        )
-    measured = set(members[0].shared.evaluators)
-    needed = {check.evaluator.partition("/")[0] for check in sweep.checks} - {"train"}
-    if unmeasured := needed - measured:
-        tell(f"Sweep {name} gets no verdict without evaluators {', '.join(sorted(unmeasured))}.")
-    return Plan(name, sweep, members, template, kept or {})
-
-
-def _following(config: ConfigDict, seed: int) -> Changes:
-    if not settings.has_ties(config):
-        return {}
-    own, *others = (settings.changed(config, {"seed": s}) for s in (seed, seed + 1, 0, 2**30 + 7))
-    moved = {
-        key: old for other in others for key, (old, _) in settings.differences(own, other).items()
-    }
-    return {key: value for key, value in moved.items() if key != "seed"}
-
-
-def _require_read(name: str, sweep: Sweep, given: Sequence[ConfigDict]) -> None:
-    """A setting may be idle at some points, as a recurrent core's heads are, but not at all."""
-    needs = configs.unread([settings.resolved(config) for config in given])
-    needs = {key: f": it needs {need}" for key, need in needs.items()}
-    needs |= dict.fromkeys(("checkpoint_every", "checkpoint_per_decade", "keep_checkpoints"), "")
-    if not any(start < config.steps for config in given for start, _, _ in config.stages):
-        needs["stages"] = ": none begins within the steps"
-    for point in sweep.points:
-        for key in point.changes.keys() & needs.keys():
-            raise UserError(f"Sweep {name} varies {key}, which changes nothing{needs[key]}.")
-    configs.require_read(given)
-
-
-def _departures(sweep: Sweep, first: ConfigDict, kept: Changes) -> list[str]:
-    """Lists what sets a sweep's first point apart from that of its claim, and may matter."""
-    own = settings.resolved(
-        configs.get_config(sweep.recipe, {**sweep.base, **kept, **sweep.points[0].changes})
-    )
-    return [
-        f"{key}={here}"
-        for key, (_, here) in settings.differences(own, first).items()
-        if key == "steps"
-        or not (_HARMLESS.fullmatch(key) or settings.SETTINGS[key].may_change == "on resuming")
-    ]
-
-
-def _check(name: str, sweep: Sweep, config: ConfigDict, seeds: int, insisted: Changes) -> None:
-    require(re.fullmatch(r"\w[\w.-]*", name), f"Sweep name {name!r} must suit a file name.")
-    labels = [point.label for point in sweep.points]
-    require(labels and len(set(labels)) == len(labels), f"Sweep {name} needs points that differ.")
-    most = MOST_RUNS // len(labels)
-    require(1 <= seeds <= most, f"--seeds={seeds} must be between 1 and {most:,} for sweep {name}.")
-    settings.check_ranges({"seed": config.seed + seeds - 1, "recipe": config.recipe})
-    _check_description(name, sweep)
-    varied = {key for point in sweep.points for key in point.changes}
-    require("seed" not in varied, f"Sweep {name} cannot vary seed. Use --seeds and --config.seed.")
-    for key in sorted(varied & set(insisted)):
-        raise UserError(f"Sweep {name} varies {key}, so --config.{key} would be ignored. Drop it.")
-    if replaced := sorted(varied & settings.chosen(config)):
-        tell(f"Sweep {name} varies {', '.join(replaced)}, in place of your config's value.")
-
-
-def _check_description(name: str, sweep: Sweep) -> None:
-    """Refuses now what `report` could not use once the runs are paid for."""
-    choose(dict.fromkeys(("steps", "sequences")), sweep.time, f"Sweep {name}: time")
-    require(not isinstance(sweep.show, str), f"Sweep {name} needs show=({sweep.show!r},).")
-    if sweep.facet:
-        settings.require_setting(sweep.facet)
-    for point in sweep.points:
-        require(
-            point.seeds is None or point.seeds >= 1,
-            f"Sweep {name}, point {point.label}: seeds={point.seeds} must be 1 or more.",
-        )
-    known = {text for point in sweep.points for text in (point.label, point.group) if text}
-    for check in sweep.checks:
-        sides = (check.higher, check.lower)
-        require(any(side in known for side in sides), f"Sweep {name} has no point in {sides}.")
-        for side in sides:
-            if isinstance(side, str):
-                require(side in known, f"Sweep {name} has no point {side!r}.")
-            elif check.reaches is not None:
-                require(side > 0, f"Sweep {name}: a time of {side} {sweep.time} must be above 0.")
-
-
-def _folder(config: ConfigDict, full: ConfigDict, own: Changes) -> str:
-    """Names a point by all its settings, so that only sweeps which share it share its runs.
-
-    The user's `steps` are left out, so that raising them extends the same runs.
-    """
-    identity = {
-        key: new for key, (_, new) in settings.differences(settings.defaults(), full).items()
-    }
-    identity |= {"steps": own.get("steps", 0), "seed": 0}
-    digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=int).encode()).hexdigest()
-    apart = settings.differences(config, full)
-    words = [f"{key.split('.')[1]}={_text(new)}" for key, (_, new) in apart.items() if "." in key]
-    readable = re.sub(r"[^A-Za-z0-9_=,.+-]+", "_", ",".join(words))[:90] or "base"
-    return f"{readable}-{digest[:6]}"
-
-
-def _text(value: Any) -> str:
-    return f"{value:g}" if isinstance(value, float) else str(value)
+    return planning.plan(*arguments, **options)

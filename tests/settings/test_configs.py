@@ -1,12 +1,15 @@
 """Declarations, users' files, ties, and values as they are typed."""
 
+import sys
+
 import pytest
 
 import emergent_icl
 from emergent_icl import settings
+from emergent_icl.data.memo import Memo
 from emergent_icl.errors import UserError
 from emergent_icl.settings import parsing
-from emergent_icl.training import sweeps
+from emergent_icl.training import configs, sweeps
 from tests import helpers
 
 FILE = """
@@ -112,3 +115,34 @@ def test_the_last_of_a_repeated_flag_counts():
     switches = ["--noconfig.data.augment", "--config.data.grouped"]
     data = helpers.parse("train", "--config=quick", "--workdir=x", *patterns, *switches).config.data
     assert (data.burst_pattern, data.augment, data.grouped) == ((4,), False, True)
+
+
+@pytest.mark.parametrize("name", ["a.yaml", "a.yml", "a.toml"])
+def test_a_file_of_another_kind_is_told_what_config_takes(tmp_path, name):
+    (tmp_path / name).write_text("data:\n  p_bursty: 0.5\n")
+    with pytest.raises(UserError, match=r"It takes a \.py file that defines get_config\(\)"):
+        emergent_icl.get_config(tmp_path / name)
+
+
+def test_a_former_default_yields_to_a_choice_even_of_the_present_default():
+    former = {"data.icl_labels": "first"}
+    assert configs.prepare(helpers.tiny(), former).data.icl_labels == "first"
+    chosen = helpers.tiny({"data.icl_labels": "random"})
+    assert configs.prepare(chosen, former).data.icl_labels == "random"
+
+
+def test_a_source_that_declares_its_settings_is_shared_and_sees_no_others():
+    emergent_icl.declare("data.lies", 0.0, "Never needs declaring")
+    source = settings.reads("data.image_size")(lambda data: data.to_dict())
+    memo = Memo()
+    first = memo.get(source, helpers.tiny().data)
+    assert "noise" not in first
+    assert memo.get(source, helpers.tiny({"data.noise": 0.1}).data) is first
+    for name, value in {"image_size": 9, "lies": 0.5, "num_classes": 16}.items():
+        assert memo.get(source, helpers.tiny({f"data.{name}": value}).data)[name] == value
+
+
+def test_migrations_are_imported_without_jax():
+    script = "import sys, emergent_icl.runs.migrations; print('jax' in sys.modules)"
+    output, _ = helpers.finish(helpers.spawn(script, command=[sys.executable, "-c"]))
+    assert output.strip() == "False"

@@ -6,6 +6,7 @@ import shutil
 import numpy as np
 import pytest
 
+from emergent_icl import settings
 from emergent_icl.analysis.report import studies
 from emergent_icl.data import sources
 from emergent_icl.storage import files, locks
@@ -133,7 +134,8 @@ def test_an_axis_is_refused_only_if_it_changes_nothing(tmp_path, monkeypatch, ca
 
 def test_points_that_differ_in_data_or_rate_share_a_bank(tmp_path, monkeypatch):
     banks, glyphs = [], helpers.setup(helpers.tiny()).model.task.dataset.bank
-    monkeypatch.setitem(sources.SOURCES, "glyphs", lambda data: banks.append(1) or glyphs)
+    source = settings.reads("data.image_size")(lambda data: banks.append(1) or glyphs)
+    monkeypatch.setitem(sources.SOURCES, "glyphs", source)
     grid = ["--grid=data.noise=0.1,0.2", "--grid=optimizer.learning_rate=0.1,0.2"]
     sweep(tmp_path / "s", *grid)
     assert len(banks) == 1

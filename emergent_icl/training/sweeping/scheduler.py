@@ -75,7 +75,7 @@ def run(
     first = places[0]
 
     def pending_folders() -> list[str]:
-        preflight.check_directory(root, [manifests.joined(root, plan)[1] for plan in plans])
+        preflight.check_directory(root, [manifests.merged(root, plan) for plan in plans])
         return [m.folder for m in _placed(root, plans, shard) if _state(root, m) not in DONE]
 
     folders = set(first.on_lead(pending_folders))
@@ -106,7 +106,7 @@ def _admit(
     root: files.Path, plans: Sequence[Plan], on: Devices, memo: Memo
 ) -> tuple[int, dict[str, float]]:
     """Checks the command against all that the directory holds, and only then adds it."""
-    needs = preflight.check_runs(root, [manifests.joined(root, p)[1] for p in plans], on, memo)
+    needs = preflight.check_runs(root, [manifests.merged(root, p) for p in plans], on, memo)
     manifests.add(root, plans)
     return needs
 
@@ -119,7 +119,7 @@ def _placed(root: files.Path, plans: Sequence[Plan], shard: Shard) -> list[Membe
     """Returns the command's runs, in the folders that earlier commands gave their points."""
     homes: dict[str, str] = {}
     for plan in plans:
-        earlier = {m.point.label: m.home for m in manifests.joined(root, plan)[0].members}
+        earlier = {m.point.label: m.home for m in manifests.merged(root, plan).members}
         homes |= {member.home: earlier[member.point.label] for member in plan.members}
     return [member.at(homes[member.home]) for member in members_of(plans, shard)]
 
