@@ -7,37 +7,43 @@ results. Shapes: B sequences, H heads, and 5 tokens: item, label, item, label, q
 """
 
 import itertools
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
 import emergent_icl
 from emergent_icl.data import kinds
+from emergent_icl.data.classes import Pool
+from emergent_icl.data.sequences import Sampler, Sequences
+from emergent_icl.tasks.hooks import View
 from emergent_icl.training.sweeps import SWEEPS, Check, Point, Sweep
 
 FIRST_HEAD = (np.arange(8) == 0)[:, None, None]
 EARLIER = [0, 0, 1, 2, 3]  # The token before each; the first has only itself.
 
 
-def dealt(rng: Any, task: Any, pool: Any, count: int) -> Any:
-    """Two classes, dealt a pair of labels. A fifth of the pairs are never dealt."""
+def dealt(rng: np.random.Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
+    """Two classes with a random pair of labels. A fifth of the pairs never occur."""
     pairs = np.array(list(itertools.combinations(range(task.data.num_labels), 2)))
     trained = np.random.default_rng(0).permutation(pairs)[: round(0.8 * len(pairs))]
     labels = rng.permuted(rng.choice(trained, count), axis=1)
     return kinds.few_shot(rng, task, pool.distinct(rng, count, 2), labels)
 
 
-def previous_token(attention: Any) -> Any:
+def previous_token(attention: jax.Array) -> jax.Array:
+    """Makes the first head attend to the token before."""
     return jnp.where(FIRST_HEAD, np.eye(5)[EARLIER], attention)
 
 
-def moved_later(_: Any, view: Any) -> Any:
+def moved_later(_: jax.Array, view: View) -> jax.Array:
+    """Gives each context token the embedding of the one before, as an ideal first layer would."""
     return view.activations["tokens"][:, [*EARLIER[:-1], 4]]
 
 
-def right_label(attention: Any, view: Any) -> Any:
+def right_label(attention: jax.Array, view: View) -> jax.Array:
+    """Makes the first head attend from the query to the label of its class."""
     matches = view.batch.classes[:, :-1] == view.batch.classes[:, -1:]
     from_query = jnp.zeros((len(matches), 5)).at[:, 1::2].set(matches)
     return attention.at[:, 0, -1].set(from_query)
@@ -87,6 +93,7 @@ def get_config() -> ConfigDict:
 
 
 def slower(*labels: str) -> list[Check]:
+    """Checks that each point's loss reaches 0.35 later than the next point's."""
     return [Check("dealt/loss", *pair, reaches=0.35) for pair in itertools.pairwise(labels)]
 
 

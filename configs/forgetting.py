@@ -5,8 +5,7 @@
 `quick` on 1,600 classes, where in-context learning fades. docs/studies.md has the results.
 """
 
-from typing import Any
-
+import haiku as hk
 import jax
 from ml_collections import ConfigDict
 
@@ -16,7 +15,7 @@ from emergent_icl.training.sweeps import SWEEPS, Check, Point, Sweep
 PERIOD = 1_000
 
 
-def forget(params: Any, step: Any, key: Any) -> Any:
+def forget(params: hk.Params, step: jax.Array, key: jax.Array) -> hk.Params:
     """Draws the label embeddings afresh, just after each evaluation."""
     table = params["labels"]["embedding"]
     is_due = (step > 1) & (step % PERIOD == 1)

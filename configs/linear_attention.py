@@ -13,7 +13,8 @@ from emergent_icl import settings
 
 def get_config() -> ConfigDict:
     config = settings.defaults()
-    config.recipe, config.task = "linear_attention", "regression"
+    config.recipe = "linear_attention"
+    config.task = "regression"
     config.steps = 3_000
     config.batch_size = 128
     config.evaluators = ("fresh",)

@@ -14,7 +14,8 @@ from emergent_icl.training.sweeps import SWEEPS, Check, Point, Sweep, grid
 
 def get_config() -> ConfigDict:
     config = settings.defaults()
-    config.recipe = config.task = "markov"
+    config.recipe = "markov"
+    config.task = "markov"
     config.steps = 2_000
     config.batch_size = 64
     config.evaluators = ("markov",)

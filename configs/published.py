@@ -1,7 +1,7 @@
 """The results of Chan et al. 2022, read from the figures of its final version.
 
-Each is given under the label that the point has in sweeps.py, and the evaluator that tests as the
-authors did. Their 1,600 classes are 1,613.
+Values are listed by their point's label in sweeps.py, and then by the evaluator that matches the
+authors' test. Where the paper says 1,600 classes, its runs had 1,613.
 """
 
 Values = dict[str, dict[str, float]]

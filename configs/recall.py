@@ -14,7 +14,8 @@ from emergent_icl.training.sweeps import SWEEPS, Check, Point, Sweep, grid
 
 def get_config() -> ConfigDict:
     config = settings.defaults()
-    config.recipe = config.task = "recall"
+    config.recipe = "recall"
+    config.task = "recall"
     config.steps = 800
     config.batch_size = 64
     config.evaluators = ("recall",)
@@ -28,7 +29,8 @@ def get_config() -> ConfigDict:
     config.model.heads = 1
     config.model.attention_only = True
     config.model.positions = "learned"
-    # With the usual scales and a tied head, it often finds two of the pairs by place and stops.
+    # With the default scales and a tied head, training often stalls once the model has learned
+    # to recall two of the pairs by their position.
     config.model.initial_std = 0.1
 
     config.optimizer.learning_rate = 3e-3

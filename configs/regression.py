@@ -14,7 +14,8 @@ from emergent_icl.training.sweeps import SWEEPS, Check, grid
 
 def get_config() -> ConfigDict:
     config = settings.defaults()
-    config.recipe = config.task = "regression"
+    config.recipe = "regression"
+    config.task = "regression"
     config.steps = 6_000
     config.batch_size = 64
     config.evaluators = ("fresh", "regression")
@@ -48,7 +49,7 @@ SWEEPS["diversity"] = grid(
     show=("fresh/loss", "fresh/distance.ridge", "fresh/distance.pool"),
     claim="With few tasks the model is far from ridge regression and fails on new tasks. With many "
     "its loss is within 10% of ridge's.",
-    # The distance from ridge is the loss beyond ridge's, which is 1.8.
+    # `distance.ridge` is the model's loss minus that of ridge regression, whose loss is 1.8.
     checks=[
         Check("fresh/distance.ridge", "4", "4096"),
         Check("fresh/distance.ridge", 0.18, "4096"),

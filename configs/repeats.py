@@ -5,17 +5,17 @@
 `quick` on 1,600 classes, where in-context learning fades. docs/studies.md has the results.
 """
 
-from typing import Any
-
 import numpy as np
 from ml_collections import ConfigDict
 
 import emergent_icl
 from emergent_icl.data import kinds
+from emergent_icl.data.classes import Pool
+from emergent_icl.data.sequences import Sampler, Sequences
 from emergent_icl.training.sweeps import SWEEPS, Check, Point, Sweep
 
 
-def exact_flip(rng: Any, task: Any, pool: Any, count: int) -> Any:
+def exact_flip(rng: np.random.Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
     """As `flip`, but the query's class shows the query's drawing throughout."""
     sequences = kinds.flip(rng, task, pool, count)
     classes, exemplars, _ = sequences

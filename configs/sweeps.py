@@ -37,13 +37,16 @@ _SHOWN = ("icl", "icl_published", "iwl")
 
 
 def get_sweeps(config: ConfigDict) -> dict[str, Sweep]:
+    """Returns the paper's sweeps at the scale of the config's recipe, or none for other recipes."""
     if config.recipe not in BASES:
         return {}
     return {name: _at_scale(make(config.recipe), config) for name, make in MAKERS.items()}
 
 
 def _at_scale(sweep: Sweep, config: ConfigDict) -> Sweep:
-    data, base = config.data, {**BASES[config.recipe], **sweep.base}
+    """Adds the recipe's base, with the authors' split if the config's data allows it."""
+    data = config.data
+    base = {**BASES[config.recipe], **sweep.base}
     if data.source != "omniglot" or data.split_seed or data.separate_exemplars:
         base = {key: value for key, value in base.items() if _AUTHORS.get(key) != value}
     sweep = dataclasses.replace(
@@ -88,7 +91,9 @@ def burstiness_short(recipe: str) -> Sweep:
 
 def classes(recipe: str) -> Sweep:
     count = 1_600 if recipe == "quick" else 1_613
-    few, some, many = "100", f"{count:,}", "12,800"
+    few = "100"
+    some = f"{count:,}"
+    many = "12,800"
     return Sweep(
         [
             Point(few, {"data.num_classes": 100}),
@@ -111,7 +116,7 @@ def classes(recipe: str) -> Sweep:
 
 
 def polysemy(recipe: str) -> Sweep:
-    # With one label each, quick's own data leaves `icl` no room to rise.
+    # With quick's 12,800 classes `icl` is already high at one label each, so it gets fewer.
     return grid(
         {"data.labels_per_class": (1, 2, 5, 10)},
         base={"data.num_classes": 400, "steps": 6_000} if recipe == "quick" else {},
@@ -242,8 +247,8 @@ def _trial(core: str, layers: int, rate: float, warmup: int) -> Point:
 
 
 def _search(recipe: str) -> list[tuple[float, int]]:
-    """Log-uniform draws; for `small`, its own rate, and the one at which an LSTM learns."""
-    if recipe == "small":
+    """Returns (learning rate, warm-up) pairs, drawn log-uniformly."""
+    if recipe == "small":  # The recipe's own rate, and one at which an LSTM learns.
         return [(3e-3, 150), (1e-2, 150)]
     quick = recipe == "quick"
     low, high = ((1e-3, 100), (1e-2, 1_000)) if quick else ((1e-5, 1), (0.1, 10_000))

@@ -18,7 +18,8 @@ from emergent_icl.training.sweeps import SWEEPS, Check, Point, Sweep
 
 def get_config() -> ConfigDict:
     config = settings.defaults()
-    config.recipe = config.task = "text"
+    config.recipe = "text"
+    config.task = "text"
     config.steps = 1_500
     config.batch_size = 8
     config.evaluators = ("text", "repeats")
@@ -44,7 +45,7 @@ def get_config() -> ConfigDict:
     return config
 
 
-# Shuffling words also destroys grammar, of which shuffled runs keep much.
+# Shuffling single words destroys grammar as well as bursts. Runs of 8 keep much of the grammar.
 SWEEPS["shuffling"] = Sweep(
     [
         Point("real", {"data.shuffle": 0}),

@@ -17,7 +17,7 @@ class UserError(ValueError):
 
 
 class LeftOutError(UserError):
-    """An evaluator has nothing to ask of this run, which goes on without it."""
+    """An evaluator does not apply to this run, which goes on without it."""
 
 
 class UnsolvableError(UserError):
@@ -37,12 +37,26 @@ class Stopped(KeyboardInterrupt):
 
 
 def require(condition: object, message: str) -> None:
+    """Raises UserError with `message` unless `condition` is true."""
     if not condition:
         raise UserError(message)
 
 
 def choose(options: Mapping[str, T], name: str, setting: str, hint: str = "") -> T:
-    """Looks up the value of a setting that names one of `options`."""
+    """Looks up a name that the user gave.
+
+    Args:
+      options: What may be named.
+      name: The user's choice.
+      setting: Where it was given, for the error.
+      hint: Ends the error.
+
+    Returns:
+      The option of that name.
+
+    >>> choose({"adam": 1}, "adam", "optimizer.name")
+    1
+    """
     require(
         isinstance(name, str) and name in options,
         f"{setting}={name!r} is unknown. Choose from: {', '.join(options)}.{hint}",
@@ -52,7 +66,7 @@ def choose(options: Mapping[str, T], name: str, setting: str, hint: str = "") ->
 
 @contextlib.contextmanager
 def requiring(message: str) -> Iterator[None]:
-    """Makes a failed assertion of chex the user's error."""
+    """Turns a failed assertion, such as one of chex, into a UserError with `message`."""
     try:
         yield
     except AssertionError as error:
@@ -67,15 +81,26 @@ def naming_users_code() -> Iterator[None]:
     except (UserError, MemoryError, OSError):
         raise
     except Exception as error:
-        ours = (os.path.dirname(__file__), *map(sysconfig.get_path, ("stdlib", "purelib")), "<f")
         for frame in reversed(traceback.extract_tb(error.__traceback__)):
-            if frame.filename.endswith((".py", ">")) and not frame.filename.startswith(ours):
+            if _is_users_file(frame.filename):
                 where = f"{frame.name} ({frame.filename}, line {frame.lineno})"
                 raise UserError(f"{where} failed: {type(error).__name__}: {error}") from error
         raise
 
 
+def _is_users_file(name: str) -> bool:
+    """A notebook's cells and `python -c` have names in angle brackets, as frozen modules do."""
+    libraries = (sysconfig.get_path("stdlib"), sysconfig.get_path("purelib"), "<frozen")
+    is_python = name.endswith((".py", ">"))
+    return is_python and not name.startswith((os.path.dirname(__file__), *libraries))
+
+
 def suggestion(name: str, known: Iterable[str]) -> str:
+    """Returns a sentence that offers the closest known name, or nothing if none is close.
+
+    >>> suggestion("sed", ["seed", "steps"])
+    ' Did you mean seed?'
+    """
     close = difflib.get_close_matches(name, list(known), n=1)
     return f" Did you mean {close[0]}?" if close else ""
 

@@ -12,6 +12,7 @@ from ml_collections import ConfigDict
 from emergent_icl.errors import UserError, require
 
 Change = Literal["never", "in stages", "on resuming"]
+Value = bool | int | float | str | tuple[Any, ...]
 NEEDS_PLUGIN = "One from your own file needs --plugin=FILE, or in Python an import."
 
 
@@ -27,17 +28,18 @@ class Setting:
     """The arguments of `declare`, and whether the setting is the package's own."""
 
     key: str
-    default: Any
+    default: Value
     help: str
     minimum: float | None
     maximum: float | None
     choices: Collection[str] | None
     may_change: Change
     only_if: If | None
-    follows: Callable[[ConfigDict], Any] | None
+    follows: Callable[[ConfigDict], Value] | None
     built_in: bool = False
 
-    def check(self, value: Any) -> None:
+    def check(self, value: Value) -> None:
+        """Raises UserError unless the value, or each item of a tuple, is allowed."""
         for item in value if isinstance(value, tuple) else (value,):
             if self.choices is not None and not (isinstance(item, str) and item in self.choices):
                 known = ", ".join(self.choices) or "none so far"
@@ -46,20 +48,19 @@ class Setting:
             if isinstance(item, int | float):
                 low = -math.inf if self.minimum is None else self.minimum
                 high = math.inf if self.maximum is None else self.maximum
-                require(
-                    low <= item <= high and abs(item) != math.inf,
-                    f"{self.key}={value} must be {self.range or 'finite'}.",
-                )
+                if not low <= item <= high or abs(item) == math.inf:
+                    raise UserError(f"{self.key}={value} must be {self.range or 'finite'}.")
 
     @property
     def description(self) -> str:
-        """The help, with what the value may be."""
+        """The help text, followed by the choices or the range."""
         choices = ", ".join(f"`{choice}`" for choice in self.choices or ())
         limits = f"Choices: {choices}" if choices else self.range.capitalize()
         return " ".join(f"{text.rstrip('.')}." for text in (self.help, limits) if text)
 
     @property
     def range(self) -> str:
+        """The minimum and maximum in words, or nothing if there are none."""
         if self.minimum is None:
             return "" if self.maximum is None else f"at most {self.maximum:,}"
         if self.maximum is None:
@@ -72,7 +73,7 @@ SETTINGS: dict[str, Setting] = {}
 
 def declare(
     key: str,
-    default: Any,
+    default: Value,
     help: str,
     *,
     minimum: float | None = None,
@@ -80,7 +81,7 @@ def declare(
     choices: Collection[str] | None = None,
     may_change: Change = "in stages",
     only_if: If | None = None,
-    follows: Callable[[ConfigDict], Any] | None = None,
+    follows: Callable[[ConfigDict], Value] | None = None,
 ) -> None:
     """Adds a setting to every config made from now on.
 
@@ -95,6 +96,9 @@ def declare(
       may_change: `never` within a run, `in stages`, or `on resuming` if it affects no result.
       only_if: When it is read. At other times, a value for it is refused.
       follows: Gives its value from the other settings, unless the user has chosen one.
+
+    Example:
+      declare("data.lies", 0.0, "Share of wrong context labels", minimum=0, maximum=1)
     """
     require(
         re.fullmatch(r"([a-zA-Z]\w*\.)?[a-zA-Z]\w*", key),
@@ -124,15 +128,18 @@ def declare(
     SETTINGS[key] = setting
 
 
+# Declares a setting that cannot change within a run.
 fixed = functools.partial(declare, may_change="never")
 
 
 def mark_built_in() -> None:
-    """Closes the package's own list: whatever is declared afterwards is a user's."""
-    SETTINGS.update({k: dataclasses.replace(s, built_in=True) for k, s in SETTINGS.items()})
+    """Marks the settings declared so far as the package's, which nobody may declare again."""
+    for key, setting in SETTINGS.items():
+        SETTINGS[key] = dataclasses.replace(setting, built_in=True)
 
 
 def check_ranges(values: Mapping[str, Any]) -> None:
+    """Raises UserError if any value, by dotted key, is outside its setting's range or choices."""
     for key, value in values.items():
         if key in SETTINGS:
             SETTINGS[key].check(value)

@@ -1,18 +1,24 @@
 """Reads a setting's value as it is typed on a command line."""
 
 import ast
-from typing import Any
 
 from emergent_icl.errors import UserError
-from emergent_icl.settings.declarations import SETTINGS
+from emergent_icl.settings.declarations import SETTINGS, Value
 
 _BOOLEANS = {"true": True, "t": True, "1": True, "false": False, "f": False, "0": False}
 
 
-def value_of(key: str, text: str) -> Any:
-    """Reads one value. In a tuple, brackets and the quotes around names are optional.
+def value_of(key: str, text: str) -> Value:
+    """Reads one value.
 
-    >>> _literal("(4000, data.p_bursty, 0), (5000, 'data.grouped', true)")
+    Args:
+      key: The setting, whose default gives the type.
+      text: What was typed. In a tuple, the outer brackets and the quotes around names are optional.
+
+    Returns:
+      The value.
+
+    >>> value_of("stages", "(4000, data.p_bursty, 0), (5000, 'data.grouped', true)")
     ((4000, 'data.p_bursty', 0), (5000, 'data.grouped', True))
     """
     kind = type(SETTINGS[key].default)
@@ -27,23 +33,43 @@ def value_of(key: str, text: str) -> Any:
         raise UserError(f"{key}={text} must be of type {kind.__name__}.") from None
 
 
-def values_of(key: str, text: str) -> list[Any]:
-    """Reads a list of values, parted by the commas that lie outside brackets and quotes."""
+def values_of(key: str, text: str) -> list[Value]:
+    """Reads the values of a grid's axis.
+
+    Args:
+      key: The setting, whose default gives the type.
+      text: Values separated by commas. A comma inside brackets or quotes does not separate.
+
+    Returns:
+      The values.
+
+    >>> values_of("data.burst_pattern", "(3, 3), 2")
+    [(3, 3), (2,)]
+    """
+    return [value_of(key, part.strip()) for part in _split(text)]
+
+
+def _split(text: str) -> list[str]:
+    source = f"[{text}]"
     try:
-        listed: Any = ast.parse(f"[{text}]", mode="eval").body
-        parts: list[Any] = [
-            item.value
-            if isinstance(item, ast.Constant) and isinstance(item.value, str)
-            else ast.get_source_segment(f"[{text}]", item)
-            for item in listed.elts
-        ]
-    except (SyntaxError, AttributeError):  # Paths and other bare text.
-        parts = text.split(",")
-    return [value_of(key, str(part).strip()) for part in parts]
+        parsed = ast.parse(source, mode="eval").body
+    except SyntaxError:  # Paths and other text without quotes.
+        return text.split(",")
+    if not isinstance(parsed, ast.List):
+        return text.split(",")
+    parts = []
+    for item in parsed.elts:
+        if isinstance(item, ast.Constant) and isinstance(item.value, str):
+            parts.append(item.value)
+        else:
+            parts.append(str(ast.get_source_segment(source, item)))
+    return parts
 
 
-def _literal(text: str) -> Any:
-    def value(node: ast.expr) -> Any:
+def _literal(text: str) -> Value:
+    """Reads a Python literal, in which a bare name stands for its text."""
+
+    def value(node: ast.expr) -> Value:
         if isinstance(node, ast.Tuple | ast.List):
             return tuple(map(value, node.elts))
         if isinstance(node, ast.Name | ast.Attribute):

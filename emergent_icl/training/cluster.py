@@ -1,4 +1,4 @@
-"""This host's place among those of a Cloud TPU slice, a Slurm job or a cluster given by hand."""
+"""Joins this host to the others of a Cloud TPU slice, a Slurm job or a cluster given by flags."""
 
 import glob
 import os
@@ -10,7 +10,7 @@ import jax
 from emergent_icl.errors import UserError, require
 
 _JOIN_SECONDS = 1800  # One host may take far longer than another to install.
-# What makes one host of a slice, which has four chips, a TPU of its own.
+# With these variables, one host of a slice uses its four chips without waiting for the others.
 _OWN_TPU = {
     "TPU_CHIPS_PER_PROCESS_BOUNDS": "2,2,1",
     "TPU_PROCESS_BOUNDS": "1,1,1",
@@ -22,9 +22,19 @@ _OWN_TPU = {
 
 
 def join(coordinator: str = "", processes: int = 0, process: int = -1) -> bool:
-    """Connects to the hosts given, or else reported. Returns whether this is the first."""
+    """Joins a JAX cluster. Without arguments, JAX detects it from the environment.
+
+    Args:
+      coordinator: HOST:PORT of process 0.
+      processes: How many the cluster has.
+      process: Which of them this is, from 0.
+
+    Returns:
+      Whether this is process 0.
+    """
     jax.config.update("jax_enable_preemption_service", False)  # The training loop handles SIGTERM.
-    # GPUs tune a program together, so a host that found it in its cache would strand the others.
+    # Hosts with GPUs autotune a program together. If one found the program in its cache, the
+    # others would wait for it forever.
     jax.config.update("jax_enable_compilation_cache", False)
     is_given = bool(coordinator or processes or process >= 0)
     host, _, port = coordinator.rpartition(":")
@@ -53,19 +63,22 @@ def join(coordinator: str = "", processes: int = 0, process: int = -1) -> bool:
 
 
 def stand_alone() -> None:
-    """Takes this process's own accelerators and joins nothing, so it outlives the other hosts."""
+    """Uses this process's accelerators without a cluster, so that it survives losing a host."""
     if len(glob.glob("/dev/accel[0-9]*") or glob.glob("/dev/vfio/[0-9]*")) == 4:
         os.environ.update(_OWN_TPU)
     gpus = os.environ.get("JAX_LOCAL_DEVICE_IDS") or os.environ.get("OMPI_COMM_WORLD_LOCAL_RANK")
-    if gpus := gpus or ",".join(map(str, slurm_gpus(os.environ) or ())):
+    if not gpus:
+        gpus = ",".join(map(str, slurm_gpus(os.environ) or ()))
+    if gpus:
         jax.config.update("jax_cuda_visible_devices", gpus)
         jax.config.update("jax_rocm_visible_devices", gpus)
 
 
 def slurm_gpus(environment: Mapping[str, str]) -> list[int] | None:
-    """Returns this task's share of the GPUs that it sees, or None if Slurm has no say.
+    """Returns this task's share of the GPUs that it sees, or None outside a Slurm step.
 
-    JAX alone takes the one numbered SLURM_LOCALID, which leaves the others idle or does not exist.
+    By default JAX takes only GPU number SLURM_LOCALID. That leaves a task's other GPUs idle, and
+    fails if the task sees no GPU of that number.
     """
     if "SLURM_STEP_TASKS_PER_NODE" not in environment or "JAX_LOCAL_DEVICE_IDS" in environment:
         return None

@@ -9,15 +9,21 @@ from collections.abc import Iterator
 
 @dataclasses.dataclass
 class StopRequest:
+    """Holds the number of the signal that has arrived, or 0."""
+
     signal_number: int = 0
 
 
-_current: list[StopRequest] = []  # The main thread's, while it defers signals.
+# Holds the main thread's request while that thread defers signals, and is otherwise empty.
+_current: list[StopRequest] = []
 
 
 @contextlib.contextmanager
 def deferred() -> Iterator[StopRequest]:
-    """A request that nobody honoured acts on leaving. A second Ctrl-C acts at once.
+    """Notes SIGTERM and Ctrl-C in a request, for the caller to act on when it is safe.
+
+    If the block ends normally after a signal, the signal is raised again. A second Ctrl-C
+    interrupts at once.
 
     Only the main thread may set handlers. Other threads, and nested uses, share its request.
     """

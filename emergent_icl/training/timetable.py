@@ -8,9 +8,10 @@ from ml_collections import ConfigDict
 
 from emergent_icl.tasks.draws import BLOCK_STEPS
 
-# The longest that a signal waits. Shorter calls cost a CPU time: each maps its scratch memory anew.
+# A signal is only noticed between compiled calls, so this is the longest that it waits. Shorter
+# calls are slower on a CPU, where each call allocates its working memory again.
 _SECONDS_PER_CALL = 3.0
-_DECADES = 10  # No run has more steps.
+_DECADES = 10  # No run has more than 10**10 steps.
 
 
 @functools.cache
@@ -25,30 +26,36 @@ def logarithmic(per_decade: int) -> frozenset[int]:
 
 @dataclasses.dataclass(frozen=True)
 class Timetable:
+    """Says what a run does at each step. A step here is the number of updates that are done."""
+
     config: ConfigDict
 
     def evaluation_is_due(self, step: int) -> bool:
-        """Whether a run evaluates at this step, however long it is."""
+        """Whether a run would evaluate at this step even if it were not the last."""
+        config = self.config
         if not step:
-            return self.config.eval_initial
-        return step % self.config.eval_every == 0 or step in logarithmic(
-            self.config.eval_per_decade
-        )
+            return config.eval_initial
+        return step % config.eval_every == 0 or step in logarithmic(config.eval_per_decade)
 
     def evaluates(self, step: int) -> bool:
+        """Whether the run evaluates at this step."""
         return self.evaluation_is_due(step) or step == self.config.steps
 
     def saves(self, step: int) -> bool:
+        """Whether the run saves a checkpoint at this step."""
         config = self.config
-        marked = step == config.steps or step in logarithmic(config.checkpoint_per_decade)
-        return step > 0 and (marked or step % config.checkpoint_every == 0)
+        is_due = step % config.checkpoint_every == 0 or step in logarithmic(
+            config.checkpoint_per_decade
+        )
+        return step > 0 and (is_due or step == config.steps)
 
     def next_stop(self, step: int, microseconds_per_step: int) -> int:
         """Returns the step at which the call that starts from `step` must end."""
         config = self.config
         periods = (BLOCK_STEPS, config.eval_every, config.checkpoint_every)
         multiples = [(step // period + 1) * period for period in periods]
-        marks = logarithmic(config.eval_per_decade) | logarithmic(config.checkpoint_per_decade)
-        marks |= {start for start, _, _ in config.stages}
-        affordable = math.ceil(1e6 * _SECONDS_PER_CALL / microseconds_per_step)
-        return min(config.steps, step + affordable, *multiples, *(m for m in marks if m > step))
+        events = logarithmic(config.eval_per_decade) | logarithmic(config.checkpoint_per_decade)
+        events |= {start for start, _, _ in config.stages}
+        later_events = [event for event in events if event > step]
+        time_limit = step + math.ceil(1e6 * _SECONDS_PER_CALL / microseconds_per_step)
+        return min(config.steps, time_limit, *multiples, *later_events)

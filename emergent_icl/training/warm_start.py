@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from emergent_icl import settings
 from emergent_icl.errors import UserError, require, tell
 from emergent_icl.models.network import Weights
 from emergent_icl.runs import arrays, migrations, saved
@@ -15,7 +14,7 @@ from emergent_icl.storage import files
 from emergent_icl.tasks.forward import Model
 
 _NORMS_AND_BIASES = ("model.norms", "model.biases")
-# Settings that give a module's weights their meaning without showing in their shapes.
+# By module: settings that change what its weights mean, though not their shapes.
 _MUST_AGREE = {
     "encoder": ("data.standardize",),
     "labels": ("model.tied_head", "model.joined_tokens"),
@@ -33,11 +32,20 @@ _MUST_AGREE = {
 
 
 def takes(config: ConfigDict, module: str) -> bool:
+    """Whether a run takes this module's first weights from another run."""
     return bool(config.init_from) and module in (config.init_modules or MODULES)
 
 
 def inherit(model: Model, fresh: Weights) -> tuple[Weights, dict[str, Any]]:
-    """Returns the run's first weights, and the record of where they came from."""
+    """Takes a run's first weights from the run that `init_from` names.
+
+    Args:
+      model: The new run's model.
+      fresh: Its weights as initialised, which stay for the modules that are not taken.
+
+    Returns:
+      The first weights, and the record of where they came from.
+    """
     try:
         return _inherit(model, fresh)
     except UserError as error:
@@ -47,19 +55,20 @@ def inherit(model: Model, fresh: Weights) -> tuple[Weights, dict[str, Any]]:
 
 
 def _inherit(model: Model, fresh: Weights) -> tuple[Weights, dict[str, Any]]:
-    task, config = model.task, model.task.config
+    config = model.task.config
     parent = saved.open(config.init_from)
     step, theirs = parent.at(None if config.init_step < 0 else config.init_step)
     present = set(model.layout.modules.values())
     modules = set(config.init_modules) or present
     require(modules <= present, f"this model has no {', '.join(sorted(modules - present))}.")
-    changes = settings.differences(parent.config, config)
     must_agree = [key for module in sorted(modules) for key in _MUST_AGREE.get(module, ())]
     for key in ("task", *must_agree):
-        if key in changes:
-            raise UserError(f"{key} is {changes[key][0]!r} there and {changes[key][1]!r} here.")
+        require(
+            parent.config[key] == config[key],
+            f"{key} is {parent.config[key]!r} there and {config[key]!r} here.",
+        )
 
-    if "hooks" in changes:
+    if parent.config.hooks != config.hooks:
         tell(
             f"{config.init_from} had hooks={parent.config.hooks}, and this run has {config.hooks}."
         )
@@ -67,16 +76,18 @@ def _inherit(model: Model, fresh: Weights) -> tuple[Weights, dict[str, Any]]:
     names = [name for name in ours if _module(model, name) in modules]
     _require_same_shapes({name: ours[name] for name in names}, theirs)
     if not config.init_modules:
-        unused = [
-            name for name in theirs if name.startswith("weights/params/") and name not in ours
-        ]
-        require(not unused, f"this model has no {''.join(unused[:1])}. Choose init_modules.")
+        for name in theirs:
+            is_left_over = name.startswith("weights/params/") and name not in ours
+            require(not is_left_over, f"this model has no {name}. Choose init_modules.")
 
+    # No run that trained these weights may have seen this run's holdout set.
     ancestors = [{"config": parent.config.to_dict(), "data": parent.record["data"]}] if step else []
     ancestors += parent.record.get("origin", {}).get("trained_by", [])
     for index, ancestor in enumerate(ancestors):
         same_labels = index == 0 and bool(modules & {"labels", "head"})
-        task.require_heir(migrations.of_ancestor(ancestor["config"]), ancestor["data"], same_labels)
+        model.task.require_heir(
+            migrations.of_ancestor(ancestor["config"]), ancestor["data"], same_labels
+        )
 
     taken = {name: theirs[name] for name in names}
     origin = {
@@ -91,18 +102,24 @@ def _inherit(model: Model, fresh: Weights) -> tuple[Weights, dict[str, Any]]:
 
 
 def _module(model: Model, name: str) -> str:
-    """Running statistics go with the parameters beside them, and the pixels' with the encoder."""
-    modules, path = model.layout.modules, name.split("/", 2)[2]
-    beside = [m for other, m in modules.items() if path.startswith(other.rpartition("/")[0] + "/")]
-    return modules.get(path) or next(reversed(beside), "encoder")
+    """Returns the module of a saved array, which is a parameter or a running statistic."""
+    modules = model.layout.modules
+    path = name.split("/", 2)[2]
+    if path in modules:
+        return modules[path]
+    for parameter, module in reversed(modules.items()):
+        layer = parameter.rpartition("/")[0]
+        if path.startswith(f"{layer}/"):
+            return module  # A statistic belongs with the parameters of its layer.
+    return "encoder"  # The statistics that standardise the pixels have no layer.
 
 
 def _require_same_shapes(ours: arrays.Arrays, theirs: arrays.Arrays) -> None:
     for name, array in ours.items():
-        shown = name.split("/", 2)[2]
-        require(name in theirs, f"it has no {shown}. Match its model, or choose init_modules.")
+        short_name = name.split("/", 2)[2]
+        require(name in theirs, f"it has no {short_name}. Match its model, or choose init_modules.")
         require(
             theirs[name].shape == array.shape,
-            f"{shown} has shape {list(theirs[name].shape)} there and {list(array.shape)} here. "
+            f"{short_name} has shape {list(theirs[name].shape)} there and {list(array.shape)} here. "
             "Match its model and classes, or choose init_modules.",
         )

@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from emergent_icl.settings.declarations import declare, fixed
 
 TRAINING_POOLS = ("zipf", "trained", "common", "rare", "top10")
-_MOST = 10_000_000
+_LARGEST_COUNT = 10_000_000
 
 
 def _training_classes(config: ConfigDict) -> int:
@@ -31,7 +31,9 @@ declare(
     "Repeats of the query's class, then of others; single classes fill the rest",
     minimum=1,
 )
-declare("data.bursty_pool", "zipf", "What bursty sequences draw from", choices=TRAINING_POOLS)
+declare(
+    "data.bursty_pool", "zipf", "The pool of classes for bursty sequences", choices=TRAINING_POOLS
+)
 declare(
     "data.chains",
     0,
@@ -42,9 +44,9 @@ declare(
 fixed(
     "data.common_classes",
     100,
-    "The top ranks are common, the others rare",
+    "This many of the top-ranked classes are common, and the others rare",
     minimum=0,
-    maximum=_MOST,
+    maximum=_LARGEST_COUNT,
 )
 declare(
     "data.context_length",
@@ -56,7 +58,7 @@ declare(
 fixed(
     "data.dimensions",
     63,
-    "Of `gaussian` items, and of the inputs of `regression`",
+    "The size of `gaussian` items, and of the inputs of `regression`",
     minimum=1,
     maximum=1_000_000,
 )
@@ -67,7 +69,13 @@ declare(
     "The query's class shows the query's exemplar throughout a burst (Bratulić et al.); noise "
     "stays fresh",
 )
-declare("data.exemplars", 0, "Use each class's first N; 0 for all", minimum=0, maximum=_MOST)
+declare(
+    "data.exemplars",
+    0,
+    "Use only this many exemplars of each class, the first ones; 0 for all",
+    minimum=0,
+    maximum=_LARGEST_COUNT,
+)
 declare(
     "data.fixed_share",
     0.0,
@@ -92,9 +100,10 @@ declare("data.grouped", False, "Each round of repeats shows every class once")
 fixed(
     "data.holdout_classes",
     23,
-    "No character serves both sides, and the holdout set does not depend on `data.num_classes`",
+    "Classes that are never trained on. They share no character with the training classes, and "
+    "do not depend on `data.num_classes`",
     minimum=0,
-    maximum=_MOST,
+    maximum=_LARGEST_COUNT,
     follows=_holdout_classes,
 )
 fixed(
@@ -124,7 +133,13 @@ declare(
     "What makes a class, where a `folder`, an `array` or a `tfds` set can be read in several ways",
     may_change="on resuming",
 )
-fixed("data.labels_per_class", 1, "One is drawn per class per sequence", minimum=1, maximum=10_000)
+fixed(
+    "data.labels_per_class",
+    1,
+    "Each sequence draws one of a class's labels",
+    minimum=1,
+    maximum=10_000,
+)
 declare("data.length", 64, "Tokens that a next-token model is shown", minimum=2, maximum=65_536)
 declare(
     "data.mix",
@@ -142,13 +157,18 @@ declare(
     minimum=0,
     maximum=1_000,
 )
-declare("data.non_bursty_pool", "zipf", "What the others draw from", choices=TRAINING_POOLS)
+declare(
+    "data.non_bursty_pool",
+    "zipf",
+    "The pool of classes for non-bursty sequences",
+    choices=TRAINING_POOLS,
+)
 fixed(
     "data.num_classes",
     1_600,
     "Training classes. A character's transforms take consecutive ranks",
     minimum=2,
-    maximum=_MOST,
+    maximum=_LARGEST_COUNT,
     follows=_training_classes,
 )
 fixed(
@@ -157,7 +177,7 @@ fixed(
     "Classes share this many labels, in turn (Reddy 2023); 0 gives each its own. An `iwl` context "
     "may then hold the right label under another class",
     minimum=0,
-    maximum=_MOST,
+    maximum=_LARGEST_COUNT,
 )
 declare(
     "data.p_bursty",
@@ -177,7 +197,7 @@ declare("data.pairs", 4, "Key-value pairs in `recall`, and queries after them", 
 declare(
     "data.path",
     "",
-    "Local or `gs://`. Data that has moved is recognised by its content",
+    "Where the data is: local or `gs://`. Data that has moved is recognised by its content",
     may_change="on resuming",
 )
 fixed(
@@ -215,7 +235,7 @@ declare(
     maximum=1_000_000,
 )
 fixed("data.source", "omniglot", "Where items come from")
-fixed("data.split", "train", "Its split, for `tfds`")
+fixed("data.split", "train", "The split of `data.name`, for `tfds`")
 fixed(
     "data.split_seed",
     0,
@@ -233,7 +253,7 @@ declare(
     "`regression` draws each sequence's weights from a pool of this many; 0 for new ones every "
     "time",
     minimum=0,
-    maximum=_MOST,
+    maximum=_LARGEST_COUNT,
 )
 fixed(
     "data.unit",

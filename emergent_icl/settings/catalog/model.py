@@ -3,7 +3,7 @@
 from emergent_icl.settings.declarations import If, declare, fixed
 
 CORE_MODULES = ("attention", "mlp", "recurrent")
-# What every parameter belongs to one of, for weight decay, freezing and warm starts.
+# Every parameter belongs to one of these. Weight decay, freezing and warm starts go by them.
 MODULES = ("encoder", "labels", *CORE_MODULES, "head")
 
 fixed(
@@ -13,12 +13,12 @@ fixed(
     choices=("softmax", "linear"),
 )
 fixed("model.attention_only", False, "Layers have no MLP")
-fixed("model.biases", True, "In the transformer's linear maps and the head")
+fixed("model.biases", True, "The transformer's linear maps and the head have biases")
 fixed("model.core", "transformer", "What mixes the tokens")
 declare(
     "model.dropout",
     0.0,
-    "On each attention, MLP or recurrent layer's output",
+    "The rate of dropout on each attention, MLP or recurrent layer's output",
     minimum=0,
     maximum=0.99,
 )
@@ -37,24 +37,29 @@ fixed(
     minimum=0,
     maximum=100,
 )
-fixed("model.encoder", "resnet", "`linear` also embeds vectors and symbols")
+fixed(
+    "model.encoder",
+    "resnet",
+    "What turns an item into a token. `linear` also embeds vectors and symbols",
+)
 declare(
     "model.frozen_encoder",
     False,
     "As `encoder` in `optimizer.frozen`. Batch norm's running statistics still move, unless the "
     "encoder comes from `init_from`",
 )
-fixed("model.heads", 8, "Must divide the width", minimum=1)
+fixed("model.heads", 8, "Attention heads in a layer. They must divide the width", minimum=1)
 fixed(
     "model.initial_std",
     0.0,
-    "Of the label table, the transformer's matrices and the head, as in GPT-2: matrices that write "
-    "to the residual stream get it over `sqrt(2 * layers)`. 0 scales each by its fan-in",
+    "The initial standard deviation of the label table, the transformer's matrices and the head, "
+    "as in GPT-2: matrices that write to the residual stream get it over `sqrt(2 * layers)`. 0 "
+    "scales each by its fan-in",
     minimum=0,
     maximum=100,
 )
 fixed("model.joined_tokens", False, "An item and its label are summed into one token")
-fixed("model.layers", 12, "Of the core", minimum=1, maximum=128)
+fixed("model.layers", 12, "Layers in the core", minimum=1, maximum=128)
 fixed("model.norms", True, "The transformer has layer norms")
 fixed(
     "model.positions",
@@ -65,7 +70,7 @@ fixed(
 )
 fixed("model.tied_head", False, "Logits come from the label embeddings")
 fixed("model.timescale", 30.0, "The base of sinusoidal and rotary positions", minimum=1)
-fixed("model.width", 64, "Of every token", minimum=1, maximum=8_192)
+fixed("model.width", 64, "The size of every token's vector", minimum=1, maximum=8_192)
 
 declare(
     "optimizer.betas",
@@ -74,11 +79,11 @@ declare(
     minimum=0,
     maximum=0.99999,
 )
-declare("optimizer.clip_norm", 0.0, "Of the whole gradient; 0 is off", minimum=0)
+declare("optimizer.clip_norm", 0.0, "Clip the whole gradient to this norm; 0 is off", minimum=0)
 declare(
     "optimizer.decay_modules",
     MODULES,
-    "Those that decay. A tied head is `labels`",
+    "The modules that weight decay applies to. A tied head is `labels`",
     choices=MODULES,
     only_if=If("optimizer.weight_decay above 0", lambda config: config.optimizer.weight_decay),
 )
@@ -90,7 +95,7 @@ declare(
     maximum=2**31 - 1,
 )
 declare("optimizer.frozen", (), "Modules whose parameters stay as they are", choices=MODULES)
-declare("optimizer.learning_rate", 3e-4, "The peak", minimum=0)
+declare("optimizer.learning_rate", 3e-4, "The peak of the schedule", minimum=0)
 declare(
     "optimizer.module_rates",
     (),
@@ -108,5 +113,11 @@ declare(
     " the peak. `cosine` and `linear` fall to 0 over `decay_steps`, and `warmup_stable_decay` "
     "falls linearly over their last fifth",
 )
-declare("optimizer.warmup_steps", 4_000, "Linear", minimum=0, maximum=2**31 - 1)
+declare(
+    "optimizer.warmup_steps",
+    4_000,
+    "Steps over which the rate rises linearly to its peak",
+    minimum=0,
+    maximum=2**31 - 1,
+)
 declare("optimizer.weight_decay", 0.0, "Decoupled, as in AdamW, on matrices only", minimum=0)

@@ -5,7 +5,7 @@ from ml_collections import ConfigDict
 from emergent_icl.settings.catalog.model import MODULES
 from emergent_icl.settings.declarations import If, declare, fixed
 
-_WARM = If("init_from", lambda config: config.init_from)
+_WARM_START = If("init_from", lambda config: config.init_from)
 
 
 def _evaluators(config: ConfigDict) -> tuple[str, ...]:
@@ -17,14 +17,14 @@ def _evaluators(config: ConfigDict) -> tuple[str, ...]:
 fixed(
     "batch_size",
     32,
-    "Over all the devices of a run, whose count must divide it",
+    "Sequences in a step, over all the devices of a run. Their number must divide it",
     minimum=1,
     maximum=65_536,
 )
 declare(
     "checkpoint_every",
     5_000,
-    "The last step is saved too",
+    "Steps between checkpoints. The last step is saved too",
     minimum=1,
     maximum=2**31 - 1,
     may_change="on resuming",
@@ -32,7 +32,7 @@ declare(
 declare(
     "checkpoint_per_decade",
     0,
-    "The same for checkpoints",
+    "Also save at this many steps in each power of ten, as `eval_per_decade` does",
     minimum=0,
     maximum=1_000,
     may_change="on resuming",
@@ -44,7 +44,13 @@ declare(
     minimum=0,
     maximum=1,
 )
-fixed("eval_every", 5_000, "The last step is evaluated too", minimum=1, maximum=2**31 - 1)
+fixed(
+    "eval_every",
+    5_000,
+    "Steps between evaluations. The last step is evaluated too",
+    minimum=1,
+    maximum=2**31 - 1,
+)
 fixed("eval_initial", False, "Evaluate at step 0 too")
 fixed(
     "eval_per_decade",
@@ -64,7 +70,7 @@ fixed(
 fixed(
     "eval_sequences",
     1_000,
-    "For each evaluator; the same ones at every step and in every stage",
+    "How many sequences each evaluator scores. They are the same at every step and stage",
     minimum=1,
     maximum=1_000_000,
 )
@@ -83,9 +89,9 @@ fixed(
 fixed(
     "init_modules",
     (),
-    "The modules to take from it; none listed means all",
+    "The modules to take from `init_from`; none listed means all",
     choices=MODULES,
-    only_if=_WARM,
+    only_if=_WARM_START,
 )
 fixed(
     "init_seed",
@@ -97,9 +103,9 @@ fixed(
 fixed(
     "init_step",
     -1,
-    "Its step: -1 for the latest, and 0 for its initial weights",
+    "The step of `init_from` to take: -1 for the latest, and 0 for its initial weights",
     minimum=-1,
-    only_if=_WARM,
+    only_if=_WARM_START,
 )
 declare(
     "interventions", (), "Entries of `INTERVENTIONS` that change the parameters after each step"
@@ -107,7 +113,7 @@ declare(
 declare(
     "keep_checkpoints",
     0,
-    "Keep only the newest N; 0 keeps all",
+    "Keep only this many of the newest checkpoints; 0 keeps all",
     minimum=0,
     may_change="on resuming",
 )
@@ -121,7 +127,7 @@ fixed(
 fixed(
     "seed",
     0,
-    "Initial weights, training batches, noise and the evaluators' sequences",
+    "Seeds the initial weights, training batches, noise and the evaluators' sequences",
     minimum=0,
     maximum=2**31 - 1,
 )
@@ -134,7 +140,7 @@ fixed(
 declare(
     "steps",
     500_000,
-    "Raise it to extend a run; no schedule depends on it",
+    "How many updates to take. Raise it to extend a run; no schedule depends on it",
     minimum=1,
     maximum=2**31 - 1,
     may_change="on resuming",
