@@ -116,10 +116,10 @@ def _module(model: Model, name: str) -> str:
 
 def _require_same_shapes(ours: arrays.Arrays, theirs: arrays.Arrays) -> None:
     for name, array in ours.items():
-        short_name = name.split("/", 2)[2]
-        require(name in theirs, f"it has no {short_name}. Match its model, or choose init_modules.")
+        label = name.split("/", 2)[2]
+        require(name in theirs, f"it has no {label}. Match its model, or choose init_modules.")
         require(
             theirs[name].shape == array.shape,
-            f"{short_name} has shape {list(theirs[name].shape)} there and {list(array.shape)} here. "
+            f"{label} has shape {list(theirs[name].shape)} there and {list(array.shape)} here. "
             "Match its model and classes, or choose init_modules.",
         )
