@@ -114,7 +114,7 @@ def _tied_to_seed(config: ConfigDict, seed: int) -> Changes:
     if not settings.has_ties(config):
         return {}
     own = settings.changed(config, {"seed": seed})
-    found = {}
+    found: dict[str, object] = {}
     for other_seed in (seed + 1, 0, 2**30 + 7):  # A tie such as `seed // 10` needs a distant one.
         other = settings.changed(config, {"seed": other_seed})
         found |= {key: own[key] for key in settings.differences(own, other) if key != "seed"}
