@@ -13,6 +13,7 @@ from absl import app, flags, logging
 from emergent_icl.runs.directory import RunDir
 
 _KILLS = flags.DEFINE_integer("kills", 24, "how many")
+_LONGEST_DELAY = {"starting": 8, "saving": 0.001, "training": 2}  # Seconds before a kill.
 _SETTINGS = {
     "data.source": "glyphs",
     "data.num_classes": 400,
@@ -26,6 +27,7 @@ _SETTINGS = {
 
 
 def train(workdir: pathlib.Path, steps: int) -> subprocess.Popen:
+    """Starts or resumes the run in a new process."""
     settings = [f"--config.{key}={value}" for key, value in (_SETTINGS | {"steps": steps}).items()]
     command = ["-m", "emergent_icl", "train", "--config=quick", *settings, f"--workdir={workdir}"]
     return subprocess.Popen(
@@ -36,28 +38,29 @@ def train(workdir: pathlib.Path, steps: int) -> subprocess.Popen:
 def kill(workdir: pathlib.Path, steps: int, when: str, rng: random.Random) -> bool:
     """Starts the run and kills it. Returns whether a save was left unfinished."""
 
-    def saves() -> dict[pathlib.Path, int]:
-        try:
-            return {path: path.stat().st_ctime_ns for path in workdir.glob("checkpoints/*.partial")}
-        except FileNotFoundError:
-            return {}
+    def unfinished_saves() -> set[pathlib.Path]:
+        return set(workdir.glob("checkpoints/*.partial"))
 
-    before, process = saves().items(), train(workdir, steps)
-    while when != "starting" and saves().items() <= before and process.poll() is None:
-        time.sleep(0.0002)
-    time.sleep(rng.uniform(0, {"starting": 8, "saving": 0.001, "training": 2}[when]))
+    leftovers = unfinished_saves()
+    process = train(workdir, steps)
+    if when != "starting":  # Wait for this process's first save to begin.
+        while unfinished_saves() <= leftovers and process.poll() is None:
+            time.sleep(0.0002)
+    time.sleep(rng.uniform(0, _LONGEST_DELAY[when]))
     process.kill()
     if process.wait() != -9:
         raise SystemExit(f"The run ended by itself, with status {process.returncode}.")
-    return not saves().items() <= before
+    return bool(unfinished_saves() - leftovers)
 
 
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
-    rng, steps = random.Random(0), 100 * _KILLS.value + 200
+    rng = random.Random(0)
+    steps = 100 * _KILLS.value + 200
     moments = [("starting", "saving", "training", "training")[i % 4] for i in range(_KILLS.value)]
     with tempfile.TemporaryDirectory() as folder:
-        whole, killed = pathlib.Path(folder, "whole"), pathlib.Path(folder, "killed")
+        whole = pathlib.Path(folder, "whole")
+        killed = pathlib.Path(folder, "killed")
         train(whole, steps).wait()
         torn = sum(kill(killed, steps, when, rng) for when in moments)
         reached = RunDir.at(killed).saved_steps()[-1]

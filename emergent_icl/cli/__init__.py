@@ -13,16 +13,27 @@ COMMANDS = commands.COMMANDS | {"launch": tpu.COMMAND}
 
 
 def main() -> None:
-    gc.set_threshold(50_000)  # At the default, collecting takes a tenth of a start-up.
+    """Runs this process's command line, and exits with its status."""
+    # At Python's default threshold, garbage collection takes a tenth of the start-up time.
+    gc.set_threshold(50_000)
     status = run(sys.argv[1:])
     if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         sys.stdout.flush()
-        os._exit(status)  # A normal exit would wait for hosts that are waiting for this one.
+        # A normal exit waits for the other hosts, which may be waiting for this one's next step.
+        os._exit(status)
     sys.exit(status)
 
 
 def run(arguments: Sequence[str]) -> int:
-    """Runs a command line and returns its exit status."""
+    """Runs a command line, and reports an expected failure in one line, without a traceback.
+
+    Args:
+      arguments: The words after `emergent-icl`, such as `["status", "--workdir=runs"]`.
+
+    Returns:
+      The exit status: 0 for success, 2 for a mistake in the command, 1 for divergence or a lack of
+      disk or memory, and 128 plus the number of a signal.
+    """
     logging.getLogger("absl").setLevel(logging.ERROR)
     try:
         call = flags.parse(COMMANDS, arguments)

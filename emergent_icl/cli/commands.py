@@ -2,12 +2,19 @@
 
 import functools
 import json
-from typing import Any
+from typing import TYPE_CHECKING
 
 from emergent_icl.cli.flags import REQUIRED, Command, Invocation
 from emergent_icl.errors import require
 
-_MOST_COLUMNS = 6  # A table of more measures has a row for each.
+if TYPE_CHECKING:
+    from emergent_icl.analysis.run import Run
+    from emergent_icl.training.sweeps import Plan
+
+Flags = dict[str, tuple[object, str]]  # The default and the help of each flag.
+_MOST_COLUMNS = 6  # With more measures than this, the table is transposed.
+_FIRST_MEASURES = ("accuracy", "open_accuracy", "from_context", "loss")
+_NARROWEST_COLUMN = 13
 
 
 def demo(call: Invocation) -> None:
@@ -21,7 +28,8 @@ def train(call: Invocation) -> None:
     """Train a config, or resume it, and print the last evaluation."""
     from emergent_icl.training import cluster, experiment
 
-    is_lead = cluster.join(*hosts) if (hosts := _hosts(call)) else True
+    hosts = _hosts(call)
+    is_lead = cluster.join(*hosts) if hosts else True
     metrics = experiment.Experiment(call.config, call.flags.workdir).run()
     if is_lead:
         print(_table(metrics))
@@ -54,8 +62,11 @@ def sweep(call: Invocation) -> None:
     from emergent_icl.training import cluster, configs
     from emergent_icl.training.sweeping import scheduler
 
-    given, hosts, is_lead = call.flags, _hosts(call), True
-    shard, plans = scheduler.shard_of(given.shard), sweep_plans(call, given.workdir)
+    given = call.flags
+    hosts = _hosts(call)
+    is_lead = True
+    shard = scheduler.shard_of(given.shard)
+    plans = sweep_plans(call, given.workdir)
     if not given.list:
         if hosts and given.spread:
             is_lead = cluster.join(*hosts)
@@ -69,6 +80,13 @@ def sweep(call: Invocation) -> None:
         print(scheduler.listing(plans, given.workdir, shard))
 
 
+def status(call: Invocation) -> None:
+    """List the runs of a sweep or folder, with their states, steps and latest metrics."""
+    from emergent_icl.analysis import status
+
+    print(status.table(status.read(call.flags.workdir)))
+
+
 def report(call: Invocation) -> None:
     """Write figures, tables, verdicts and a web page for a run, a sweep or a folder of runs."""
     from emergent_icl.analysis.report import page
@@ -76,8 +94,13 @@ def report(call: Invocation) -> None:
     print(page.write(call.flags.workdir, call.flags.corpus))
 
 
-def sweep_plans(call: Invocation, workdir: str) -> list[Any]:
-    """With `workdir`, a sweep keeps the order of axes and the defaults that it has there."""
+def sweep_plans(call: Invocation, workdir: str) -> list["Plan"]:
+    """Returns a plan for each sweep that --sweep or --grid names.
+
+    Args:
+      call: A parsed `sweep` command.
+      workdir: If not empty, a sweep that was begun there keeps its order of axes and its defaults.
+    """
     from emergent_icl import settings
     from emergent_icl.settings import parsing
     from emergent_icl.storage import files
@@ -104,7 +127,7 @@ def sweep_plans(call: Invocation, workdir: str) -> list[Any]:
     ]
 
 
-def _load(call: Invocation) -> Any:
+def _load(call: Invocation) -> "Run":
     from emergent_icl.analysis import run
 
     return run.load(call.flags.workdir, None if call.flags.step == -1 else call.flags.step)
@@ -117,27 +140,34 @@ def _hosts(call: Invocation) -> tuple[str, int, int] | None:
 
 
 def _table(metrics: dict[str, float]) -> str:
-    cells = {tuple(key.split("/", 1)): value for key, value in metrics.items() if "/" in key}
-    usual = ["accuracy", "open_accuracy", "from_context", "loss"]
-    measures = dict.fromkeys(measure for _, measure in cells)
-    columns = [*(m for m in usual if m in measures), *(m for m in measures if m not in usual)]
-    names = sorted(dict.fromkeys(name for name, _ in cells), key=lambda name: name == "train")
+    """Lays out one evaluation, with a row for each evaluator and a column for each measure."""
+    cells: dict[str, dict[str, str]] = {}
+    for key, value in metrics.items():
+        if "/" in key:
+            evaluator, _, measure = key.partition("/")
+            cells.setdefault(evaluator, {})[measure] = f"{value:.3f}"
+    measures = dict.fromkeys(key.partition("/")[2] for key in metrics if "/" in key)
+    columns = [measure for measure in _FIRST_MEASURES if measure in measures]
+    columns += [measure for measure in measures if measure not in _FIRST_MEASURES]
+
     rows = [[f"step {metrics['step']}", *columns]]
-    for name in names:
-        rows.append(
-            [name, *(f"{cells[name, c]:.3f}" if (name, c) in cells else "" for c in columns)]
-        )
+    for evaluator in sorted(cells, key=lambda name: name == "train"):  # Training goes last.
+        rows.append([evaluator, *(cells[evaluator].get(measure, "") for measure in columns)])
     if len(columns) > _MOST_COLUMNS:
         rows = [list(column) for column in zip(*rows)]
-    first, *widths = (max(map(len, column)) for column in zip(*rows))
-    return "\n".join(
-        row[0].ljust(first) + "".join(c.rjust(max(w, 13) + 2) for c, w in zip(row[1:], widths))
-        for row in rows
-    )
+
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    lines = []
+    for label, *values in rows:
+        line = label.ljust(widths[0])
+        for text, width in zip(values, widths[1:]):
+            line += text.rjust(max(width, _NARROWEST_COLUMN) + 2)
+        lines.append(line)
+    return "\n".join(lines)
 
 
 _WORKDIR = {"workdir": (REQUIRED, "a local directory or a gs:// path")}
-_PLUGIN: dict[str, tuple[Any, str]] = {
+_PLUGIN: Flags = {
     "plugin": ([], "a Python file of your own settings, kinds, models, hooks or sweeps")
 }
 _CONFIG = {
@@ -148,7 +178,7 @@ _SAVED = {
     "workdir": (REQUIRED, "a run directory, an exported file or pretrained:paper"),
     "step": (-1, "the checkpoint; -1 for the latest, and 0 for the initial weights"),
 }
-_CLUSTER: dict[str, tuple[Any, str]] = {
+_CLUSTER: Flags = {
     "distributed": (False, "work with the other hosts of a Cloud TPU pod or Slurm job"),
     "coordinator": ("", "HOST:PORT of process 0, to join a cluster without detection"),
     "num_processes": (0, "how many processes the cluster has"),
@@ -164,7 +194,7 @@ _SAMPLE = {
     "count": (6, "how many sequences"),
     "output": (REQUIRED, "a .png or .pdf for a picture, or an .npz for the indices"),
 }
-_SWEEP: dict[str, tuple[Any, str]] = {
+_SWEEP: Flags = {
     "sweep": ([], "a shipped sweep, one from your file, or all for the paper's six"),
     "grid": ([], "KEY=VALUE,VALUE,... to vary; repeat it for a grid over several keys"),
     "seeds": (3, "runs per point, with seeds counting up from config.seed"),
@@ -182,5 +212,6 @@ COMMANDS = {
     "export": Command(export, {**_SAVED, "output": (REQUIRED, "an .npz file")}),
     "sample": Command(sample, {**_CONFIG, **_SAMPLE}),
     "sweep": Command(sweep, {**_CONFIG, **_WORKDIR, **_SWEEP, **_CLUSTER}),
+    "status": Command(status, _WORKDIR),
     "report": Command(report, {**_WORKDIR, **_CORPUS, **_PLUGIN}),
 }

@@ -12,9 +12,9 @@ import re
 from emergent_icl.errors import UserError, tell
 from emergent_icl.runs import npz
 from emergent_icl.runs.npz import Arrays
+from emergent_icl.runs.rows import Row
 from emergent_icl.storage import files
 
-Row = dict[str, float]
 _DESCRIPTION = "checkpoint.json"
 _NAME = re.compile(r"(0|[1-9][0-9]*)(\.npz)?")
 

@@ -10,26 +10,33 @@ from ml_collections import ConfigDict
 
 from emergent_icl import settings
 from emergent_icl.errors import UserError, require, tell
-from emergent_icl.runs import checkpoints, migrations
-from emergent_icl.runs.checkpoints import Row
+from emergent_icl.runs import checkpoints, measurements, migrations, rows
 from emergent_icl.runs.migrations import FORMAT
+from emergent_icl.runs.rows import Row
 from emergent_icl.storage import files
 
 Record = dict[str, Any]  # The content of run.json.
 
 
-def state_of(record: Record, rows: Sequence[Row], steps: int) -> str:
-    """Says how far a started run has come. It is finished once step `steps` is evaluated.
+def state_of(record: Record, metrics: Sequence[Row], steps: int) -> str:
+    """Returns started, diverged or finished, for a run that is to train for `steps`.
 
-    That evaluation is written after its checkpoint, which may then be deleted.
+    A run is finished once its last step is evaluated. That row is written after the step's
+    checkpoint, so the state does not depend on whether the checkpoint is kept.
     """
     if record.get("diverged_by_step", math.inf) <= steps:
         return "diverged"
-    return "finished" if any(row["step"] == steps for row in rows) else "started"
+    return "finished" if any(row["step"] == steps for row in metrics) else "started"
 
 
 def checked(record: Any, path: files.Path, config: Mapping[str, Any] | None) -> Record:
-    """Returns a record that is ours, brought up to date with the help of its saved config."""
+    """Raises unless `record` is a run.json that this release reads, and returns it.
+
+    Args:
+      record: The parsed JSON.
+      path: Where it came from, for the error message.
+      config: The run's saved config. If given, the record is migrated to the current format.
+    """
     require(
         isinstance(record, dict) and isinstance(record.get("emergent_icl_format"), int),
         f"{path} was not written by emergent-icl.",
@@ -44,6 +51,8 @@ def checked(record: Any, path: files.Path, config: Mapping[str, Any] | None) -> 
 
 @dataclasses.dataclass(frozen=True)
 class RunDir:
+    """The directory of one run, which need not exist yet."""
+
     path: files.Path
 
     @classmethod
@@ -58,10 +67,16 @@ class RunDir:
     def initial(self) -> files.Path:
         return self.path / "initial.npz"
 
+    @property
+    def metrics_file(self) -> files.Path:
+        return self.path / "metrics.jsonl"
+
     def exists(self) -> bool:
+        """Returns whether a run has begun here."""
         return (self.path / "run.json").exists() and (self.path / "config.json").exists()
 
     def require_run(self) -> "RunDir":
+        """Returns itself, or raises an error that says what the path holds instead of a run."""
         if not self.exists():
             inside = next(find(self.path, depth=3), None)
             hint = f" One run inside it is {inside.path}." if inside else ""
@@ -69,14 +84,17 @@ class RunDir:
         return self
 
     def record(self) -> Record:
+        """Returns the content of run.json, in the current format."""
         return self.opened()[0]
 
     def config(self) -> ConfigDict:
+        """Returns the saved config, in the current format."""
         return migrations.config(*self.opened())
 
-    def opened(self) -> tuple[Record, Any]:
-        """Returns the record, and the content of config.json."""
-        path, saved = self.path / "run.json", files.read_json(self.path / "config.json")
+    def opened(self) -> tuple[Record, dict[str, Any]]:
+        """Returns the record, and the content of config.json as it was written."""
+        saved = files.read_json(self.path / "config.json")
+        path = self.path / "run.json"
         return checked(files.read_json(path), path, saved), saved
 
     def continued(self, config: ConfigDict) -> ConfigDict:
@@ -84,23 +102,34 @@ class RunDir:
         return migrations.continued(config, self.kept())
 
     def kept(self) -> dict[str, Any]:
+        """Returns the defaults of an earlier release that this run still trains with."""
         return self.record().get("kept", {}) if self.exists() else {}
 
     def metrics(self) -> list[Row]:
-        rows, whole = self.readable_metrics()
-        if not whole:
-            tell(f"{self.path}/metrics.jsonl has damaged lines, which are passed over.")
-        return migrations.rows(self.record(), rows)
+        """Returns training's evaluations and the results measured afterwards, merged by step."""
+        record, saved = self.opened()
+        training = self._training_metrics(record)
+        measured = measurements.read(self.path, record)
+        if not measured:
+            return training
+        if state_of(record, training, saved["steps"]) != "finished":
+            # A row for the last step would make the run look finished.
+            measured = [row for row in measured if row["step"] != saved["steps"]]
+        return measurements.merge(training, measured)
+
+    def training_metrics(self) -> list[Row]:
+        """Returns training's own evaluations, which are what resuming goes by."""
+        return self._training_metrics(self.record())
+
+    def _training_metrics(self, record: Record) -> list[Row]:
+        written, undamaged = self.readable_metrics()
+        if not undamaged:
+            tell(f"{self.metrics_file} has damaged lines, which are passed over.")
+        return migrations.rows(record, written)
 
     def readable_metrics(self) -> tuple[list[Row], bool]:
-        """Returns the rows that can be read, and whether all could.
-
-        A last line without its end does not count: it may still be being written.
-        """
-        path = self.path / "metrics.jsonl"
-        *lines, last = path.read_bytes().split(b"\n") if path.exists() else [b""]
-        rows = [_row(line) for line in lines if line.strip()]
-        return [row for row in (*rows, _row(last)) if row], all(rows)
+        """Returns the rows of metrics.jsonl as written, and whether no line was damaged."""
+        return rows.read(self.metrics_file)
 
     def state(self, steps: int) -> str:
         """Returns new, started, diverged or finished."""
@@ -109,22 +138,24 @@ class RunDir:
         return state_of(self.record(), self.readable_metrics()[0], steps)
 
     def saved_steps(self) -> list[int]:
+        """Returns the steps that have a checkpoint, in rising order."""
         return checkpoints.saved_steps(self.checkpoints)
 
     def reached(self) -> int:
-        """Returns the step up to which the run is settled: its last checkpoint, or its end."""
+        """Returns the step of the last checkpoint, or the last step if the run is finished."""
         end = self.config().steps
         return max([0, *self.saved_steps(), end if self.state(end) == "finished" else 0])
 
     def require_compatible(self, config: ConfigDict) -> None:
-        """Refuses a directory that holds anything but nothing, or a run that `config` continues."""
+        """Raises unless the directory is empty or holds a run that `config` can resume."""
         if not self.exists():
             path = self.path / "run.json"
             require_empty(self.path, unless=path.name)
-            if path.exists():  # A start that was cut short, if the file is ours.
+            if path.exists():  # A start was killed before config.json, or the file is not ours.
                 checked(files.read_json(path), path, None)
             return
-        saved, reached = self.config(), self.reached()
+        saved = self.config()
+        reached = self.reached()
         require_same_config(saved, config, f"{self.path} holds a run", self.record(), reached)
         self.require_not_past(config.steps)
         require(
@@ -134,6 +165,7 @@ class RunDir:
         )
 
     def require_not_past(self, steps: int) -> None:
+        """Raises if the run has already gone beyond `steps`."""
         reached = self.reached()
         require(
             reached <= steps,
@@ -145,14 +177,21 @@ class RunDir:
 def conflicts(
     there: ConfigDict, here: ConfigDict, record: Mapping[str, Any], reached: float = math.inf
 ) -> dict[str, tuple[Any, Any]]:
-    """Returns the differences that would change what a run computed up to step `reached`."""
+    """Returns the settings that keep a config from resuming a run, as (there, here) by key.
+
+    Args:
+      there: The run's saved config.
+      here: The config that would resume it.
+      record: The run's record.
+      reached: The step that the run has reached. Stages that begin later may differ.
+    """
     found = settings.differences(there, here)
     for key, (old, new) in list(found.items()):
         if key == "stages":
             harmless = [s for s in old if s[0] < reached] == [s for s in new if s[0] < reached]
         elif key in settings.SETTINGS:
             harmless = settings.SETTINGS[key].may_change == "on resuming"
-        else:  # Its plugin is not here, which is no loss while it has its default.
+        else:  # A plugin's setting. The plugin may be left out if the run used the default.
             declared = record.get("settings", {}).get(key, {})
             harmless = new is None and json.loads(json.dumps(old)) == declared.get("default")
         if harmless:
@@ -167,6 +206,7 @@ def require_same_config(
     record: Mapping[str, Any] | None = None,
     reached: float = math.inf,
 ) -> None:
+    """Raises an error that begins with `holder` and lists the `conflicts`, if there are any."""
     found = conflicts(there, here, record or {}, reached)
     lines = "".join(f"\n  {key}: {old!r} there, {new!r} here" for key, (old, new) in found.items())
     require(
@@ -177,7 +217,7 @@ def require_same_config(
 
 
 def find(root: files.Path, depth: int) -> Iterator[RunDir]:
-    """Yields the runs at or below a folder."""
+    """Yields the runs at a folder, or up to `depth` levels below it."""
     if not root.is_dir():
         return
     if RunDir(root).exists():
@@ -189,15 +229,22 @@ def find(root: files.Path, depth: int) -> Iterator[RunDir]:
 
 
 def require_not_initial(path: files.Path) -> None:
+    """Raises if an export to `path` would pass for a run's initial weights or checkpoint."""
     run = RunDir(path.parent)
     require(
         path != run.initial or not run.exists(),
         f"{path} holds the initial weights of that run. Choose another name.",
     )
+    run = RunDir(path.parent.parent)
+    require(
+        path.parent != run.checkpoints or not run.exists(),
+        f"{path.parent} holds the checkpoints of that run. Choose another folder.",
+    )
 
 
 def require_empty(path: files.Path, unless: str) -> None:
-    """One listing decides, since another host may be creating the entry `unless` meanwhile."""
+    """Raises unless `path` is missing, is an empty folder, or has an entry named `unless`."""
+    # List it only once, since another host may be creating that entry meanwhile.
     names = _visible(path)
     require(
         unless in names or (not names and (not path.exists() or path.is_dir())),
@@ -207,6 +254,7 @@ def require_empty(path: files.Path, unless: str) -> None:
 
 
 def contents(path: files.Path) -> str:
+    """Says what is at a path, for an error message."""
     if not path.exists():
         return "it does not exist"
     if not path.is_dir():
@@ -215,14 +263,6 @@ def contents(path: files.Path) -> str:
     if len(names) > 5:
         names[5:] = ["..."]
     return f"it holds {', '.join(names)}" if names else "it is empty"
-
-
-def _row(line: bytes) -> Row | None:
-    try:
-        row = json.loads(line)
-    except ValueError:
-        return None
-    return row if isinstance(row, dict) and "step" in row else None
 
 
 def _visible(path: files.Path) -> list[str]:

@@ -12,7 +12,7 @@ from google.protobuf.message import DecodeError
 from tensorboard.compat.proto import event_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from emergent_icl.runs.checkpoints import Row
+from emergent_icl.runs.rows import Row
 from emergent_icl.storage import files
 
 _SUFFIX = ".icl"  # Tells our event files from any that a user's callback writes.

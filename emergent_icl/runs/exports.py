@@ -6,8 +6,8 @@ from ml_collections import ConfigDict
 
 from emergent_icl.errors import UserError
 from emergent_icl.runs import directory, migrations, npz
-from emergent_icl.runs.checkpoints import Row
 from emergent_icl.runs.npz import Arrays
+from emergent_icl.runs.rows import Row
 from emergent_icl.storage import files
 
 _DESCRIPTION = "run.json"

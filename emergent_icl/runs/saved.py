@@ -1,6 +1,7 @@
 """Opens saved weights, whether of a run directory, an exported file or the package."""
 
 import dataclasses
+import functools
 import importlib.resources
 import os
 from collections.abc import Callable
@@ -9,9 +10,9 @@ from ml_collections import ConfigDict
 
 from emergent_icl.errors import UserError, choose, require
 from emergent_icl.runs import checkpoints, exports, migrations
-from emergent_icl.runs.arrays import Arrays
-from emergent_icl.runs.checkpoints import Row
 from emergent_icl.runs.directory import Record, RunDir
+from emergent_icl.runs.npz import Arrays
+from emergent_icl.runs.rows import Row
 from emergent_icl.storage import files
 
 
@@ -20,6 +21,10 @@ class Saved:
     """A run, as it was when opened.
 
     Attributes:
+      path: Where it was opened from.
+      config: Its settings.
+      record: The content of its run.json.
+      metrics: Its evaluations, with any results measured afterwards.
       steps: Lists the steps that are saved now.
       at: Returns a step and its arrays: the latest for None, and the initial weights for 0.
     """
@@ -33,24 +38,26 @@ class Saved:
 
 
 def open(path: files.PathLike) -> Saved:
+    """Opens a run directory, an exported file or `pretrained:NAME`. No JAX backend is started."""
     if files.is_pretrained(path):
         name = os.fspath(path).removeprefix(files.PRETRAINED)
-        return _of_file(choose(_shipped(), name, "pretrained"))
-    place = files.as_path(path)
-    if place.exists() and not place.is_dir():
-        return _of_file(place)
-    run = RunDir(place).require_run()
+        return _open_export(choose(_pretrained_files(), name, "pretrained"))
+    location = files.as_path(path)
+    if location.exists() and not location.is_dir():
+        return _open_export(location)
+    run = RunDir(location).require_run()
     record, values = run.opened()
-    config, rows = migrations.config(record, values), run.metrics()
-    return Saved(place, config, record, rows, run.saved_steps, lambda step: _at(run, step))
+    config = migrations.config(record, values)
+    at = functools.partial(_arrays_at, run)
+    return Saved(location, config, record, run.metrics(), run.saved_steps, at)
 
 
-def _shipped() -> dict[str, files.Path]:
+def _pretrained_files() -> dict[str, files.Path]:
     folder = files.as_path(str(importlib.resources.files("emergent_icl") / "weights"))
     return {path.stem: path for path in files.children(folder) if path.suffix == ".npz"}
 
 
-def _of_file(path: files.Path) -> Saved:
+def _open_export(path: files.Path) -> Saved:
     export = exports.read(path)
 
     def at(step: int | None) -> tuple[int, Arrays]:
@@ -60,7 +67,7 @@ def _of_file(path: files.Path) -> Saved:
     return Saved(path, export.config, export.record, export.metrics, lambda: [export.step], at)
 
 
-def _at(run: RunDir, step: int | None) -> tuple[int, Arrays]:
+def _arrays_at(run: RunDir, step: int | None) -> tuple[int, Arrays]:
     if step is None:
         latest = checkpoints.load_latest(run.checkpoints)
         if latest is None:
@@ -71,17 +78,18 @@ def _at(run: RunDir, step: int | None) -> tuple[int, Arrays]:
         return latest.step, state_of(latest)
     if step == 0 and run.initial.exists():
         return 0, exports.read(run.initial).arrays
-    if step == 0:
+    if step == 0:  # Format 1 did not save the initial weights, so they are computed again.
         require(run.record().get("began") == 1, f"{run.initial} is missing.")
-        return 0, migrations.initial(run.config(), run.record()["data"], _at(run, None)[1])
+        return 0, migrations.initial(run.config(), run.record()["data"], _arrays_at(run, None)[1])
     try:
         if step in run.saved_steps():
             return int(step), state_of(checkpoints.load(run.checkpoints, int(step)))
-    except FileNotFoundError:
+    except FileNotFoundError:  # It was pruned after the listing.
         pass
-    there = ", ".join(map(str, run.saved_steps())) or "none"
-    raise UserError(f"{run.path} has no checkpoint at step {step!r}. It has: {there}.")
+    available = ", ".join(map(str, run.saved_steps())) or "none"
+    raise UserError(f"{run.path} has no checkpoint at step {step!r}. It has: {available}.")
 
 
 def state_of(checkpoint: checkpoints.Checkpoint) -> Arrays:
+    """Returns a checkpoint's arrays under the names of the current format."""
     return migrations.state(checkpoint.arrays, checkpoint.step, checkpoint.metrics)
