@@ -1,7 +1,7 @@
 """Trees of arrays as runs store them: flat, by the path of each leaf."""
 
 from collections.abc import Mapping
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import jax
 import numpy as np
@@ -55,7 +55,7 @@ def zeros(shapes: T) -> T:
 
 def weights(arrays: Mapping[str, np.ndarray]) -> Weights:
     """Returns the arrays under `weights/` as Haiku's nested mappings, without a model's code."""
-    parts: dict[str, dict[str, Arrays]] = {"params": {}, "norms": {}}
+    parts: dict[str, Any] = {"params": {}, "norms": {}}
     for path, array in arrays.items():
         if path.startswith("weights/"):
             _, part, *module, name = path.split("/")

@@ -204,7 +204,7 @@ def _numbers(values: Mapping[str, SupportsFloat]) -> dict[str, float]:
     numbers = {}
     for name, value in values.items():
         require(isinstance(name, str) and name, f"A result's name must be text, not {name!r}.")
-        is_scalar = hasattr(value, "__float__") and np.ndim(value) == 0
+        is_scalar = hasattr(value, "__float__") and np.asarray(value).ndim == 0
         if not is_scalar or not np.can_cast(np.asarray(value).dtype, np.float64, "same_kind"):
             raise UserError(f"The result {name!r} must be one real number, not {value!r:.80}.")
         numbers[name] = float(value)
