@@ -115,7 +115,10 @@ def _planned(root: files.Path) -> list[Status]:
         if path.suffix != ".json" or path.name.startswith("."):
             continue
         try:
-            for point in files.read_json(path)["points"]:
+            manifest = files.read_json(path)
+            for point in manifest["points"]:
+                if point["label"] in manifest.get("dropped", ()):
+                    continue
                 shared = settings.flatten(point["config"])
                 for run in point["runs"]:
                     values = shared | {"seed": run["seed"]} | run.get("tied", {})

@@ -54,6 +54,11 @@ def test_a_sweep_in_a_bucket_lists_the_runs_that_have_not_begun(bucket):  # noqa
     assert found[1].folder == "runs/base-5ca9e3/seed1" and found[1].values["seed"] == 1
     assert status.table(found).split()[:3] == ["data.p_bursty", "seed", "state"]
 
+    path = bucket / "sweep/sweeps/p_bursty.json"
+    manifest = files.read_json(path)
+    files.write_json(path, manifest | {"dropped": [point["label"] for point in manifest["points"]]})
+    assert [run.state for run in status.read(bucket / "sweep")] == ["finished"] * 3
+
 
 def test_a_folder_without_runs_is_an_error(tmp_path, capsys):
     assert helpers.call("status", f"--workdir={tmp_path}/absent") == 2
