@@ -10,6 +10,7 @@ from emergent_icl.errors import DivergedError, UserError
 if TYPE_CHECKING:
     from emergent_icl.analysis.mechanism import heat_map
     from emergent_icl.analysis.report.frames import table
+    from emergent_icl.analysis.report.plotting import plot
     from emergent_icl.analysis.run import Run, load, pretrained
     from emergent_icl.settings import declare
     from emergent_icl.tasks.hooks import HOOKS
@@ -30,7 +31,7 @@ if not (_ROOT / "emergent_icl" / "configs").is_dir():
 os.environ.setdefault("EPATH_USE_TF", "0")  # Reach gs:// without importing TensorFlow.
 os.environ.setdefault("TF_CPP_MIN_LOG_LEVEL", "2")
 
-# Imported on first use, so that `--help` does not wait for JAX.
+# The module of each public name. It is imported on first use, so `--help` does not wait for JAX.
 _HOMES = {
     "CALLBACKS": "training.experiment",
     "Experiment": "training.experiment",
@@ -46,6 +47,7 @@ _HOMES = {
     "get_config": "training.configs",
     "heat_map": "analysis.mechanism",
     "load": "analysis.run",
+    "plot": "analysis.report.plotting",
     "pretrained": "analysis.run",
     "table": "analysis.report.frames",
 }

@@ -4,7 +4,6 @@ Figures are made without pyplot, so they need no display and leave a notebook's 
 """
 
 import io
-import math
 import textwrap
 from collections.abc import Iterable, Sequence
 from typing import Any
@@ -15,10 +14,13 @@ from matplotlib import ticker
 from matplotlib.axes import Axes
 from numpy.typing import ArrayLike
 
+Style = dict[str, Any]  # Keyword arguments for Matplotlib.
+
 # Okabe and Ito's colours, which readers with any common colour blindness can tell apart.
 COLORS = ("#0072B2", "#E69F00", "#009E73", "#CC79A7", "#56B4E9", "#D55E00", "#000000", "#999999")
 LINES = ("-", "--", ":", "-.")
-CHANCE: dict[str, Any] = {"color": "0.45", "linestyle": (0, (4, 3)), "linewidth": 0.8, "zorder": 1}
+CHANCE: Style = {"color": "0.45", "linestyle": (0, (4, 3)), "linewidth": 0.8, "zorder": 1}
+_TRUETYPE = 42  # A PDF font type. Journals refuse Matplotlib's default, Type 3.
 # The paper's evaluators, and those that followed it.
 TITLES = {
     "icl": "In context",
@@ -32,7 +34,11 @@ TITLES = {
     "iwl_rare": "In weights: rare classes",
     "iwl_top10": "In weights: top 10 classes",
 }
-_WORDS = TITLES | {
+_POOLS = ("zipf", "trained", "common", "rare", "top10", "holdout")  # As in `icl_rare`.
+# The package's own evaluators and measures, in words.
+_WORDS = {
+    **{f"{kind}_{pool}": f"{title}: {pool}" for kind, title in TITLES.items() for pool in _POOLS},
+    **TITLES,
     "train": "Training",
     "trained": "Training data",
     "markov": "Markov chains",
@@ -41,18 +47,17 @@ _WORDS = TITLES | {
     "recall": "Associative recall",
     "text": "Held-out text",
     "repeats": "Repeated random tokens",
+    "accuracy": "Accuracy",
+    "open_accuracy": "Accuracy among all labels",
+    "from_context": "Answers from the context",
+    "loss": "Loss",
+    "query_loss": "Loss on the query",
     "kl": "KL divergence",
-    "distance": "Distance from a predictor",
+    "distance": "Distance from predictor",
     "position": "Loss by position",
     "rare": "Loss on rare tokens",
     "in_context_score": "In-context score",
     "repeat_gain": "Gain on a repeated rare token",
-    "p_bursty": "Burstiness",
-    "p_relabel": "Share relabelled",
-    "num_classes": "Training classes",
-    "num_labels": "Labels",
-    "path": "Data",
-    "init_seed": "Seed of the first weights",
 }
 
 
@@ -63,78 +68,79 @@ class Figure(matplotlib.figure.Figure):
         return render(self, "png", dpi=100)
 
 
-def panels(rows: int, columns: int, width: float = 3.4, height: float = 2.8) -> tuple[Figure, Any]:
+def panels(
+    rows: int, columns: int, width: float = 3.4, height: float = 2.8
+) -> tuple[Figure, np.ndarray]:
+    """Returns a figure and its axes [rows, columns]. The sizes are of one panel, in inches."""
     figure = Figure((width * columns, height * rows), layout="constrained")
     axes = figure.subplots(rows, columns, squeeze=False)
     for ax in axes.flat:
         ax.spines[["top", "right"]].set_visible(False)
         ax.tick_params(labelsize=9)
-        ax.locator_params(nbins=5)  # Ticks that followed a panel's size would outgrow its margin.
+        # A fixed number of ticks, since the layout leaves no room for labels that appear later.
+        ax.locator_params(nbins=5)
     return figure, axes
 
 
-def blocks(count: int, size: int, width: float = 3.9, height: float = 3.3) -> tuple[Figure, Any]:
-    """Returns `count` blocks of `size` panels, at most three to a row."""
-    rows = math.ceil(size / 3)
-    figure, grid = panels(rows * count, math.ceil(size / rows), width, height)
-    axes = grid.reshape(count, -1)
-    for unused in axes[:, size:].flat:
-        unused.remove()
-    return figure, axes[:, :size]
-
-
-def style(index: int) -> dict[str, Any]:
-    return {"color": COLORS[index % len(COLORS)], "linestyle": LINES[index // len(COLORS) % 4]}
+def style(index: int) -> Style:
+    """Returns the colour and line style of a panel's line number `index`."""
+    turn, color = divmod(index, len(COLORS))
+    return {"color": COLORS[color], "linestyle": LINES[turn % len(LINES)]}
 
 
 def readable(name: str) -> str:
-    """Puts the name of an evaluator, a measure or a setting into words.
+    """Puts one of the package's evaluators or measures into words. A user's name stays as it is.
 
-    >>> [readable(name) for name in ("icl_rare", "rare.new", "query_loss")]
-    ['In context: rare', 'Loss on rare tokens: new', 'Query loss']
+    >>> [readable(name) for name in ("icl_rare", "kl", "ood", "weight_norm")]
+    ['In context: rare', 'KL divergence', 'ood', 'weight_norm']
     """
-    whole, dot, part = name.partition(".")
-    if dot:
-        return f"{readable(whole)}: {part.replace('_', ' ')}"
-    kind, _, pool = name.rpartition("_")
-    own = f"{TITLES[kind]}: {pool}" if kind in TITLES else name.replace("_", " ")
-    return _WORDS.get(name, own[:1].upper() + own[1:])
-
-
-def setting(key: str) -> str:
-    return readable(key.rpartition(".")[2])
+    return _WORDS.get(name, name)
 
 
 def printable(text: str) -> str:
-    """Spells out the bytes of a file name that is not UTF-8."""
+    """Escapes the bytes of a file name that is not UTF-8, so that it can be written as text."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def plain(text: object, width: int = 0) -> str:
-    """Keeps Matplotlib from reading a user's text as mathematics, and wraps it at any `width`."""
+    """Keeps Matplotlib from reading a user's text as mathematics, and wraps it at `width`."""
     lines = printable(str(text)).split("\n")
     wrapped = "\n".join(textwrap.fill(line, width) if width else line for line in lines)
     return wrapped.replace("$", r"\$")
 
 
 def render(figure: matplotlib.figure.Figure, format: str, dpi: int = 160) -> bytes:
+    """Returns a figure as the content of a `png` or `pdf` file."""
     buffer = io.BytesIO()
-    with matplotlib.rc_context({"pdf.fonttype": 42}):  # Journals refuse Type 3 fonts.
+    with matplotlib.rc_context({"pdf.fonttype": _TRUETYPE}):
         figure.savefig(buffer, format=format, dpi=dpi)
     return buffer.getvalue()
 
 
+def render_pages(figures: Iterable[matplotlib.figure.Figure]) -> bytes:
+    """Returns a PDF file with a page for each figure."""
+    from matplotlib.backends.backend_pdf import PdfPages  # Training does not wait for this import.
+
+    buffer = io.BytesIO()
+    with matplotlib.rc_context({"pdf.fonttype": _TRUETYPE}), PdfPages(buffer) as pdf:
+        for figure in figures:
+            pdf.savefig(figure)
+    return buffer.getvalue()
+
+
 def accuracy_axis(ax: Axes, title: str, chances: Iterable[float] = ()) -> None:
+    """Makes y an accuracy from 0 to 1, with a dashed line at each level of chance."""
     ax.set_title(plain(title, 38), fontsize=10)
     ax.set(ylim=(-0.03, 1.03), ylabel="Accuracy")
     for chance in set(chances):
         ax.axhline(chance, **CHANCE)
 
 
-def curve(ax: Axes, times: ArrayLike, values: ArrayLike, **look: Any) -> None:
+def curve(ax: Axes, times: ArrayLike, values: ArrayLike, **style: Any) -> None:
+    """Draws a line, with markers if it has too few points to be seen without them."""
     if np.size(times) < 3:
-        look |= {"marker": look.get("marker") or "o", "markevery": None}
-    ax.plot(times, values, markersize=4, **look)
+        style |= {"marker": style.get("marker") or "o", "markevery": None}
+    ax.plot(times, values, **style)
 
 
 def step_axis(ax: Axes, log_over: ArrayLike = ()) -> None:
@@ -166,7 +172,8 @@ def is_geometric(values: np.ndarray) -> bool:
     positive = values[values > 0]
     if len(positive) < 3 or values[0] < 0 or positive[-1] < 4 * positive[0]:
         return False
-    gaps, ratios = np.diff(positive), np.diff(np.log(positive))
+    gaps = np.diff(positive)
+    ratios = np.diff(np.log(positive))
     return bool(ratios.max() / ratios.min() < 0.75 * gaps.max() / gaps.min())
 
 

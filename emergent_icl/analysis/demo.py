@@ -7,7 +7,8 @@ from emergent_icl.storage import files
 from emergent_icl.training import configs, sweeps
 from emergent_icl.training.sweeping import manifests, scheduler
 
-# Five shaky copies of each glyph: few enough to memorise, and the query is never in its context.
+# Each glyph has five distorted drawings. That is few enough to memorise, and enough that a query
+# never repeats a drawing from its context.
 SWEEP = sweeps.Sweep(
     [
         sweeps.Point("with bursts", {"data.p_bursty": 0.9}),
@@ -27,20 +28,20 @@ SWEEP = sweeps.Sweep(
 
 def run(workdir: files.PathLike) -> str:
     """Trains both models, saves their curves, and says what each learned."""
-    plan = manifests.planned(
-        files.as_path(workdir), "demo", SWEEP, configs.get_config("quick"), 1, {}
-    )
+    root = files.as_path(workdir)
+    plan = manifests.planned(root, "demo", SWEEP, configs.get_config("quick"), 1, {})
     scheduler.run([plan], workdir)
     (study,) = (study for study in studies.collect(workdir) if study.name == "demo")
-    path, figure = files.as_path(workdir) / "curves.png", figures.draw(study)
-    assert figure is not None
-    files.write(path, plots.render(figure, "png"))
+    path = root / "curves.png"
+    files.write(path, plots.render(figures.draw(study).figure(), "png", dpi=250))
     lines = [sentence(pool.label, pool.runs[0].rows[-1]) for pool in study.pools]
     return "\n".join([*lines, f"Curves: {path}"])
 
 
 def sentence(training: str, row: Row) -> str:
-    icl, iwl = row["icl/accuracy"], row["iwl/accuracy"]
+    """Says what a model learned, from its last evaluation. `training` says how it was trained."""
+    icl = row["icl/accuracy"]
+    iwl = row["iwl/accuracy"]
     learned = {
         (True, False): "learned to read its context",
         (False, True): "memorised instead",

@@ -15,6 +15,14 @@ from emergent_icl.training import configs
 
 
 def save(config: ConfigDict, name: str, count: int, output: files.PathLike) -> None:
+    """Writes the first sequences that a run would draw.
+
+    Args:
+      config: The run's settings.
+      name: `train`, or the name of an evaluator.
+      count: How many sequences.
+      output: A .png or .pdf file for a picture, or an .npz file for the arrays.
+    """
     path = files.as_path(output)
     kind = path.suffix.lower().lstrip(".")
     require(kind in ("png", "pdf", "npz"), f"--output={output} must end in .png, .pdf or .npz.")
@@ -27,8 +35,11 @@ def save(config: ConfigDict, name: str, count: int, output: files.PathLike) -> N
     configs.require_read([config])
     task = tasks.of(settings.resolved(config))
     if kind == "npz":
-        arrays, buffer = vars(draws.first(task, name, count)), io.BytesIO()
-        np.savez(buffer, **{k: a for k, a in arrays.items() if k != "keys" and a is not None})
+        batch = draws.first(task, name, count)
+        arrays = {key: array for key, array in vars(batch).items() if array is not None}
+        del arrays["keys"]  # The random keys are of no use outside the model.
+        buffer = io.BytesIO()
+        np.savez(buffer, **arrays)
         files.write(path, buffer.getvalue())
     else:
         files.write(path, plots.render(draws.shown(task, name, count).plot(), kind))

@@ -1,73 +1,97 @@
-"""One run's learning curves."""
+"""One run's learning curves: the figure in its `curves.png`."""
 
 import itertools
-import re
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+import math
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from matplotlib.axes import Axes
 
 from emergent_icl import plots
+from emergent_icl.tasks import measures
+from emergent_icl.tasks.measures import Metric
 
 Rows = Sequence[Mapping[str, float]]
-_DETAILS = ("", "open_accuracy", "from_context", "copied_queries")
+Stages = Sequence[tuple[int, str, object]]  # The step after which a setting takes a new value.
+_TRAINING = "Training loss"
+_MOST_COLUMNS = 3
+_MOST_STAGES_NAMED = 4
 
 
-def is_result(key: str, keys: Collection[str]) -> bool:
-    """Whether a key is an evaluator's accuracy, or else its loss, or any further measure."""
-    evaluator, _, measure = key.partition("/")
-    beside_accuracy = measure == "loss" and f"{evaluator}/accuracy" in keys
-    return not (measure in _DETAILS or evaluator == "train" or beside_accuracy)
+def draw(
+    rows: Rows,
+    chances: Mapping[str, float | None],
+    stages: Stages,
+    recorded: measures.Recorded | None = None,
+) -> plots.Figure:
+    """Plots the training loss, and a panel for each main measure with a line for each evaluator.
 
+    Args:
+      rows: The run's metrics. A row may lack any key but `step`.
+      chances: The level of chance, by evaluator.
+      stages: The run's `stages` setting.
+      recorded: The `measures` of its run.json.
 
-def draw(rows: Rows, chances: Mapping[str, Any], stages: Sequence[Sequence[Any]]) -> plots.Figure:
-    """Plots the training loss, the two kinds of accuracy, and a panel for each other measure.
-
-    `MEASURE.PART` shares the panel of `MEASURE`, and so does `MEASURE@NAME`, a constant reference.
+    Returns:
+      The figure.
     """
-    panels = _panels(dict.fromkeys(itertools.chain.from_iterable(rows)))
+    panels = _panels(measures.describe(itertools.chain.from_iterable(rows), recorded))
     steps = np.array([row["step"] for row in rows])
-    height = 3.1 + 0.2 * max(map(len, panels.values()))
-    figure, (axes,) = plots.blocks(1, len(panels), height=height)
-    for ax, (title, keys) in zip(axes, panels.items()):
-        for index, key in enumerate(keys):
-            _line(ax, rows, key, index)
+    lines = math.ceil(len(panels) / _MOST_COLUMNS)
+    height = 3.1 + 0.2 * max(map(len, panels.values()))  # Each legend lies below its panel.
+    figure, axes = plots.panels(lines, math.ceil(len(panels) / lines), 3.9, height)
+    for unused in axes.flat[len(panels) :]:
+        unused.remove()
+    for ax, (title, metrics) in zip(axes.flat, panels.items()):
+        for index, metric in enumerate(metrics):
+            _draw_line(ax, rows, metric, index)
         ax.set_title(plots.plain(title, 38), fontsize=10)
-        if keys[0].endswith("/accuracy"):
-            levels = (chances.get(key.partition("/")[0]) for key in keys)
+        if any(metric.measure.is_accuracy for metric in metrics):
+            levels = [chances.get(metric.evaluator) for metric in metrics]
             plots.accuracy_axis(ax, title, [level for level in levels if level is not None])
-        if keys == ["train/loss"]:
+        if title == _TRAINING:
             ax.set_ylabel("Loss")
         else:
             ax.legend(loc="upper center", bbox_to_anchor=(0.5, -0.22), frameon=False, fontsize=8)
         plots.step_axis(ax, steps if plots.is_geometric(steps) else ())
-        plots.mark_stages(ax, [stage[0] for stage in stages if stage[0] <= steps[-1]])
-    if notes := [f"{plots.setting(k)} is {value} after step {step:,}" for step, k, value in stages]:
-        said = "; ".join([*notes[:4], "..."] if notes[4:] else notes)
-        figure.suptitle(plots.plain(f"Dotted: {said}", int(13 * figure.get_figwidth())), size=9)
+        plots.mark_stages(ax, [start for start, _, _ in stages if start <= steps[-1]])
+    if stages:
+        notes = [f"{key} is {value} after step {start:,}" for start, key, value in stages]
+        if len(notes) > _MOST_STAGES_NAMED:
+            notes[_MOST_STAGES_NAMED:] = ["..."]
+        caption = f"Dotted: {'; '.join(notes)}"
+        figure.suptitle(plots.plain(caption, int(13 * figure.get_figwidth())), size=9)
     return figure
 
 
-def _panels(keys: Collection[str]) -> dict[str, list[str]]:
-    panels = {"Training loss": ["train/loss"]}
-    for key in (key for key in keys if is_result(key, keys)):
-        evaluator, _, measure = key.partition("/")
-        title = plots.readable(re.split(r"[.@]", measure)[0])
-        if measure == "accuracy":
-            among = "the context's" if f"{evaluator}/open_accuracy" in keys else "all"
+def _panels(metrics: Mapping[str, Metric]) -> dict[str, list[Metric]]:
+    """Returns the metrics of each panel, by its title."""
+    panels = {_TRAINING: list(measures.describe([measures.TRAINING_LOSS]).values())}
+    for metric in metrics.values():
+        # A reference goes in the panel of the result that it is compared with.
+        result = metrics.get(metric.reference_for, metric)
+        if not result.measure.main:
+            continue
+        title = plots.readable(result.measure.family or result.name)
+        if result.name == "accuracy":
+            # Only an evaluator that chooses among the context's labels also has `open_accuracy`.
+            among = "the context's" if result.sibling("open_accuracy") in metrics else "all"
             title = f"Among {among} labels\n(dashed: chance)"
-        panels.setdefault(title, []).append(key)
+        panels.setdefault(title, []).append(metric)
     return panels
 
 
-def _line(ax: Axes, rows: Rows, key: str, index: int) -> None:
-    evaluator, _, measure = key.partition("/")
-    label = ", ".join([plots.readable(evaluator), *re.split(r"[.@]", measure)[1:]])
-    if copied := rows[-1].get(f"{evaluator}/copied_queries"):
-        label += f" ({copied:.0%} copies)"
-    look = plots.style(index) | {"label": plots.plain(label, 44)}
-    if "@" in measure:
-        look |= {"linestyle": "--", "linewidth": 1}
-    having = [row for row in rows if key in row]
-    plots.curve(ax, [row["step"] for row in having], [row[key] for row in having], **look)
+def _draw_line(ax: Axes, rows: Rows, metric: Metric, index: int) -> None:
+    measured = [row for row in rows if metric.key in row]
+    words = [plots.readable(metric.evaluator), metric.measure.label]
+    if metric.reference_for:
+        words[1] = f"{metric.measure.reference_for} of {metric.measure.label or metric.name}"
+    label = ", ".join(word for word in words if word) or metric.name
+    copies = measures.copies_note(max(row.get(metric.copies_key, 0) for row in rows))
+    if copies:
+        label += f" ({copies})"
+    style = plots.style(index) | {"label": plots.plain(label, 44), "markersize": 4}
+    if metric.reference_for:
+        style |= {"linestyle": "--", "linewidth": 1}
+    steps = [row["step"] for row in measured]
+    plots.curve(ax, steps, [row[metric.key] for row in measured], **style)

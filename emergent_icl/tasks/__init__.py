@@ -7,6 +7,7 @@ from emergent_icl.data.memo import Memo
 from emergent_icl.errors import require
 from emergent_icl.tasks.batch import Batch, Score, Targets
 from emergent_icl.tasks.markov import Markov
+from emergent_icl.tasks.measures import Measure
 from emergent_icl.tasks.pairs.task import Pairs
 from emergent_icl.tasks.recall import Recall
 from emergent_icl.tasks.regression import Regression

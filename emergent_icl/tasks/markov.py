@@ -5,28 +5,32 @@ Shapes: N sequences, S tokens in each, K states, P chains in the pool.
 
 import functools
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
-from emergent_icl.data.bank import require_memory
 from emergent_icl.data.classes import log_zipf, zipf
 from emergent_icl.settings import If
+from emergent_icl.storage.memory import require_memory
 from emergent_icl.tasks.batch import Batch
+from emergent_icl.tasks.measures import LOSS, Measure
 from emergent_icl.tasks.streams import Sequences, Stream, divergence
-from emergent_icl.tasks.task import Facts
+from emergent_icl.tasks.task import Facts, Measured, Reported
 
 _POOLED = If("data.chains above 0", lambda config: config.data.chains)
-_MAX_VALUES = 2**22  # At a time, while weighing the pool.
+_PREDICTORS = ("uniform", "unigram", "bigram", "pool")
+_MAX_VALUES = 2**22  # The size of the largest temporary array in `retrieving`.
 
 
 def fresh(rng: np.random.Generator, task: "Markov", count: int) -> Sequences:
+    """Draws a new chain for each sequence."""
     return walk(rng, transitions(rng, count, task.size), task.data.length)
 
 
 def training(rng: np.random.Generator, task: "Markov", count: int) -> Sequences:
+    """Takes each sequence's chain from the pool, or draws a new one if there is no pool."""
     if not task.data.chains:
         return fresh(rng, task, count)
     chosen = rng.choice(len(task.pool), count, p=zipf(len(task.pool), task.data.zipf_exponent))
@@ -53,12 +57,14 @@ def stationary(matrices: np.ndarray) -> np.ndarray:
 
 def walk(rng: np.random.Generator, matrices: np.ndarray, length: int) -> Sequences:
     """Runs each chain from its stationary distribution."""
-    rows, cumulative = np.arange(len(matrices)), matrices.cumsum(2)
-    stream = np.empty((length + 1, len(rows)), np.int32)
-    bounds = stationary(matrices).cumsum(1)
-    for state in stream:
-        state[:] = (rng.random((len(rows), 1)) >= bounds[:, :-1]).sum(1)
-        bounds = cumulative[rows, state]
+    count = len(matrices)
+    rows = np.arange(count)
+    cumulative = matrices.cumsum(2)
+    stream = np.empty((length + 1, count), np.int32)
+    cdf = stationary(matrices).cumsum(1)  # Of each chain's next state.
+    for place in range(length + 1):
+        stream[place] = (rng.random((count, 1)) >= cdf[:, :-1]).sum(1)
+        cdf = cumulative[rows, stream[place]]
     return Sequences.shifted(stream.T, truth=matrices[rows, stream[-2]])
 
 
@@ -78,16 +84,19 @@ def counting(tokens: np.ndarray, states: int) -> dict[str, np.ndarray]:
 
 def retrieving(tokens: np.ndarray, pool: np.ndarray, log_prior: np.ndarray) -> np.ndarray:
     """Predicts the next token, [N, K], by the posterior mean over the pool [P, K, K]."""
-    states, predictions = pool.shape[-1], []
+    states = pool.shape[-1]
+    flat_pool = pool.reshape(len(pool), -1)  # [P, K * K]
     log_start = np.log(stationary(pool)).T + log_prior  # [K, P]
-    log_steps = np.log(pool).reshape(len(pool), -1).T  # [K * K, P]
-    size = max(1, _MAX_VALUES // max(log_steps.shape))
-    for rows in np.split(tokens, range(size, len(tokens), size)):
-        steps = _counts(rows[:, :-1] * states + rows[:, 1:], states**2)
-        log_joint = log_start[rows[:, 0]] + steps @ log_steps
-        posterior = np.exp(log_joint - log_joint.max(1, keepdims=True))
-        means = (posterior @ pool.reshape(len(pool), -1)).reshape(-1, states, states)
-        predictions.append(means[np.arange(len(rows)), rows[:, -1]] / posterior.sum(1)[:, None])
+    log_transitions = np.log(flat_pool).T  # [K * K, P]
+    chunk_size = max(1, _MAX_VALUES // max(log_transitions.shape))
+    predictions = []
+    for chunk in np.split(tokens, range(chunk_size, len(tokens), chunk_size)):
+        transition_counts = _counts(chunk[:, :-1] * states + chunk[:, 1:], states**2)
+        log_joint = log_start[chunk[:, 0]] + transition_counts @ log_transitions
+        odds = np.exp(log_joint - log_joint.max(1, keepdims=True))  # [N, P]
+        weighted_sum = (odds @ flat_pool).reshape(-1, states, states)
+        from_last_state = weighted_sum[np.arange(len(chunk)), chunk[:, -1]]
+        predictions.append(from_last_state / odds.sum(1)[:, None])
     return np.concatenate(predictions)
 
 
@@ -101,9 +110,17 @@ class Markov(Stream):
     )
     samplers: ClassVar = {"train": training, "fresh": fresh}
 
+    @property
+    def measures(self) -> Mapping[str, Measure]:
+        declared = {"kl": LOSS, "loss": LOSS}
+        for name in _PREDICTORS:
+            declared[f"distance.{name}"] = Measure(better="lower", family="distance", label=name)
+            declared[f"kl@{name}"] = Measure(reference_for="kl", label=name)
+        return declared
+
     @functools.cached_property
     def pool(self) -> np.ndarray:
-        """A larger pool begins with the chains of a smaller one."""
+        """The training chains, [P, K, K]. A larger pool begins with the chains of a smaller one."""
         rng = np.random.default_rng(self.data.split_seed)
         return transitions(rng, self.data.chains, self.size)
 
@@ -119,23 +136,25 @@ class Markov(Stream):
             predictors["pool"] = retrieving(batch.tokens, self.pool, log_prior)
         return {**super().references(name, batch), **predictors}
 
-    def measure(self, outputs: jax.Array, batch: Batch) -> Mapping[str, Any]:
-        if batch.truth is None:  # A user's own sequences.
+    def measure(self, outputs: jax.Array, batch: Batch) -> Mapping[str, jax.Array]:
+        if batch.truth is None:  # The chain behind a user's own sequences is not known.
             return {}
-        last = jax.nn.log_softmax(outputs[:, -1])
-        measured = {"kl": divergence(batch.truth, last)}
-        for name in ("uniform", "unigram", "bigram", "pool"):
+        log_predicted = jax.nn.log_softmax(outputs[:, -1])
+        measured = {"kl": divergence(batch.truth, log_predicted)}
+        for name in _PREDICTORS:
             if name in batch:
-                measured[f"distance.{name}"] = divergence(getattr(batch, name), last)
-                measured[f"kl@{name}"] = divergence(batch.truth, jnp.log(getattr(batch, name)))
+                reference = getattr(batch, name)
+                measured[f"distance.{name}"] = divergence(reference, log_predicted)
+                measured[f"kl@{name}"] = divergence(batch.truth, jnp.log(reference))
         return measured
 
-    def scores(self, name: str, batch: Batch, measured: Mapping[str, Any]) -> Mapping[str, Any]:
+    def scores(self, name: str, batch: Batch, measured: Measured) -> Reported:
+        """Puts `kl` first, which makes it the measure that summaries lead with."""
         return {"kl": measured["kl"], **measured} if "kl" in measured else measured
 
 
 def _counts(values: np.ndarray, size: int, where: np.ndarray | None = None) -> np.ndarray:
-    """Counts each row's values, which are below `size`."""
+    """Returns [N, size]: how often each row holds each value, at the places that `where` marks."""
     flat = (values + size * np.arange(len(values))[:, None]).ravel()
     weights = None if where is None else where.ravel()
     return np.bincount(flat, weights, size * len(values)).reshape(-1, size)

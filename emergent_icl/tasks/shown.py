@@ -1,4 +1,4 @@
-"""Sequences as a person sees them. A task may have a display of its own, or take `Arrays`.
+"""Sequences that can be drawn. A task has its own subclass of `Shown`, or else uses `Arrays`.
 
 Attention is [N sequences, L layers, H heads, S from, S to].
 """
@@ -14,36 +14,40 @@ from emergent_icl import plots
 from emergent_icl.errors import UserError
 from emergent_icl.tasks.batch import Batch
 
-MOST_DRAWN = 32  # Sequences.
+MOST_DRAWN = 32  # The most sequences in one picture.
 
 
 class Shown:
-    """A frozen dataclass that a notebook displays as a picture.
+    """Sequences that a notebook displays as a picture. Each subclass is a frozen dataclass.
 
     Attributes:
-      batch: All that the model needs of the sequences.
-      title: What they are.
+      batch: The arrays that the model reads.
+      title: The title of the picture.
       evaluator: The evaluator that drew them, whose rule `Run.score` applies.
     """
 
-    batch: Any
+    batch: Batch
     title: str
     evaluator: str
 
     def plot(self) -> plots.Figure:
         """Draws each array of the first sequences: numbers as dots, and vectors as a heat map."""
-        arrays = {k: a for k, a in vars(self.batch).items() if k != "keys" and np.ndim(a) > 1}
+        arrays = {
+            name: array
+            for name, array in vars(self.batch).items()
+            if name != "keys" and np.ndim(array) > 1
+        }
         count = min(len(self.batch), MOST_DRAWN)
         figure, axes = plots.panels(count, len(arrays), width=2.8, height=1.4)
         for column, (name, array) in zip(axes.T, arrays.items()):
             column[0].set_title(plots.plain(name), fontsize=10)
-            most = np.abs(array[:count]).max()
+            largest = np.abs(array[:count]).max()
             for ax, row in zip(column, array):
                 if row.ndim == 1:
                     ax.plot(row, "o", color=plots.COLORS[0], markersize=4)
                 else:
                     values = row.reshape(len(row), -1).T
-                    ax.imshow(values, "PuOr", vmin=-most, vmax=most, aspect="auto")
+                    ax.imshow(values, "PuOr", vmin=-largest, vmax=largest, aspect="auto")
         figure.suptitle(plots.plain(self.title), fontsize=10)
         return figure
 
@@ -52,6 +56,7 @@ class Shown:
         return {"previous_token": previous_token(attention, np.ones(attention.shape[-1]))}
 
     def token_texts(self, row: int, length: int) -> list[str]:
+        """Returns a label for each of the `length` tokens of one sequence."""
         return [str(place) for place in range(length)]
 
     def plot_attention(
@@ -64,15 +69,16 @@ class Shown:
         figure = plots.Figure(size, layout="constrained")
         ax = figure.subplots()
         weights = attention[:, token, : token + 1]
-        shown = ax.imshow(weights, cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
+        image = ax.imshow(weights, cmap="Blues", vmin=0, aspect="auto", interpolation="nearest")
         ax.set_yticks(range(len(patterns)), list(patterns), fontsize=8)
-        texts = list(map(plots.plain, self.token_texts(row, attention.shape[-1])[: token + 1]))
-        every = math.ceil(len(texts) / 128)
-        turn = 90 if max(map(len, texts)) > 2 else 0
-        ax.set_xticks(range(0, len(texts), every), texts[::every], fontsize=7, rotation=turn)
+        texts = self.token_texts(row, attention.shape[-1])[: token + 1]
+        texts = [plots.plain(text) for text in texts]
+        stride = math.ceil(len(texts) / 128)
+        rotation = 90 if max(map(len, texts)) > 2 else 0
+        ax.set_xticks(range(0, len(texts), stride), texts[::stride], fontsize=7, rotation=rotation)
         ax.set(ylabel="layer.head", xlabel="Token")
         ax.set_title(f"Attention from token {token}: {texts[-1]}", fontsize=10)
-        figure.colorbar(shown, ax=ax, pad=0.01)
+        figure.colorbar(image, ax=ax, pad=0.01)
         return figure
 
     def answer(self, logits: np.ndarray) -> Any:
@@ -80,7 +86,7 @@ class Shown:
         raise UserError("This task has no answers by name. Use logits, for its outputs.")
 
     def require_targets(self) -> None:
-        """Refuses sequences whose right answers are not known."""
+        """Raises UserError if the right answers to these sequences are not known."""
 
     def _repr_png_(self) -> bytes:
         return self.plot()._repr_png_()
@@ -88,17 +94,24 @@ class Shown:
 
 @dataclasses.dataclass(frozen=True)
 class Arrays(Shown):
+    """The sequences of a task that has no picture of its own."""
+
     batch: Batch = dataclasses.field(repr=False)
     title: str = ""
     evaluator: str = ""
 
 
 def previous_token(attention: np.ndarray, where: np.ndarray) -> np.ndarray:
-    """Attention to the token before, less what even attention would give. [L, H].
+    """Scores each head's attention to the previous token, less what uniform attention gives it.
 
-    It is the mean over the tokens that `where`, [N, S] or [S], marks.
+    Args:
+      attention: [N, L, H, S, S].
+      where: Marks the tokens to average over, [N, S] or [S].
+
+    Returns:
+      Scores [L, H].
     """
     places = np.arange(1, attention.shape[-1])
-    above_even = attention[..., places, places - 1] - 1 / (places + 1)
+    above_uniform = attention[..., places, places - 1] - 1 / (places + 1)
     weights = np.broadcast_to(where[..., 1:], (len(attention), len(places)))
-    return np.einsum("nlhs,ns->lh", above_even, weights) / weights.sum()
+    return np.einsum("nlhs,ns->lh", above_uniform, weights) / weights.sum()

@@ -1,4 +1,4 @@
-"""Next-token tasks: all that they share. One of your own is a sampler, given to `task_type`.
+"""What all next-token tasks share. To add one, write a sampler and give it to `task_type`.
 
 Shapes: N sequences, S tokens in each, V tokens in the vocabulary.
 """
@@ -11,6 +11,7 @@ from typing import Any, ClassVar, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
 from emergent_icl.errors import LeftOutError, require
 from emergent_icl.models import ends
@@ -19,10 +20,11 @@ from emergent_icl.settings import If
 from emergent_icl.settings.reading import Reads
 from emergent_icl.tasks import token_samples
 from emergent_icl.tasks.batch import Batch, Targets
-from emergent_icl.tasks.task import Facts, Task
+from emergent_icl.tasks.measures import ACCURACY, LOSS, Measure
+from emergent_icl.tasks.task import Facts, Measured, Reported, Task
 from emergent_icl.tasks.token_samples import TokenSamples
 
-_OWN_SCALE = If(
+_USES_EMBEDDING_STD = If(
     "an untied head and model.initial_std=0",
     lambda config: not config.model.tied_head and not config.model.initial_std,
 )
@@ -31,15 +33,27 @@ _OWN_SCALE = If(
 class Sequences(NamedTuple):
     """What a sampler returns."""
 
-    tokens: Any  # [N, S]: what the model is shown.
-    targets: Any  # [N, S]: what it should predict at each.
-    scored: Any = True  # Broadcasts to [N, S]: the predictions that count.
-    rank: Any = 0  # [N]: from 1, of whatever the sequence was drawn from; 0 if it has none.
-    truth: Any = None  # [N, V]: the distribution of the last target, where that is known.
+    tokens: np.ndarray  # [N, S]: what the model is shown.
+    targets: np.ndarray  # [N, S]: what it should predict at each token.
+    scored: np.ndarray | bool = True  # Broadcasts to [N, S]: the predictions that count.
+    rank: np.ndarray | int = 0  # [N]: the frequency rank of the sequence's source, or 0 for none.
+    truth: np.ndarray | None = None  # [N, V]: the distribution of the last target, if it is known.
 
     @classmethod
     def shifted(cls, stream: np.ndarray, **fields: Any) -> "Sequences":
-        """Makes each token of [N, S + 1] the target of the one before."""
+        """Makes each token the target of the token before it.
+
+        Args:
+          stream: Tokens [N, S + 1].
+          **fields: Any of `scored`, `rank` and `truth`.
+
+        Returns:
+          Sequences of S tokens.
+
+        Example:
+          >>> Sequences.shifted(np.array([[3, 1, 4]])).targets.tolist()
+          [[1, 4]]
+        """
         return cls(stream[:, :-1], stream[:, 1:], **fields)
 
 
@@ -51,12 +65,15 @@ class Stream(Task):
     """A task of generated tokens, scored by accuracy and loss.
 
     Attributes:
-      samplers: That of `train`, which the evaluator of the task's name has too, and the others'.
+      samplers: A sampler for `train` and for each evaluator. The evaluator that has the task's
+        own name uses that of `train`, unless it is listed.
     """
 
     reads: Reads = (
-        *("data.vocabulary", "data.length", "model.tied_head"),
-        {"model.embedding_std": _OWN_SCALE},
+        "data.vocabulary",
+        "data.length",
+        "model.tied_head",
+        {"model.embedding_std": _USES_EMBEDDING_STD},
     )
     samplers: ClassVar[Mapping[str, Sampler]]
 
@@ -64,9 +81,13 @@ class Stream(Task):
     def evaluators(self) -> Collection[str]:  # type: ignore[override]
         return [name for name in self.samplers if name != "train"]
 
+    @property
+    def measures(self) -> Mapping[str, Measure]:
+        return {"accuracy": ACCURACY, "kl": LOSS}
+
     @functools.cached_property
     def size(self) -> int:
-        """Of the vocabulary."""
+        """The number of tokens in the vocabulary."""
         return self.data.vocabulary
 
     def facts(self) -> Facts:
@@ -80,17 +101,23 @@ class Stream(Task):
         }
 
     def sample(self, rng: np.random.Generator, name: str, count: int) -> Batch:
+        sampler = self.samplers.get(name, self.samplers["train"])
         try:
-            drawn = self._checked(self.samplers.get(name, self.samplers["train"]), rng, count)
+            drawn = sampler(rng, self, count)
         except LeftOutError as error:
             raise LeftOutError(f"Evaluator {name} cannot be drawn: {error}.") from None
-        tokens, targets = (np.array(array, np.int32) for array in drawn[:2])
-        scored = np.full(tokens.shape, drawn.scored, bool)
-        rank = np.full(count, drawn.rank, np.int32)
-        return Batch(tokens=tokens, targets=targets, scored=scored, rank=rank, truth=drawn.truth)
+        self._require_valid(drawn, count)
+        return Batch(
+            tokens=np.array(drawn.tokens, np.int32),
+            targets=np.array(drawn.targets, np.int32),
+            scored=np.full((count, self.data.length), drawn.scored, bool),
+            rank=np.full(count, drawn.rank, np.int32),
+            truth=drawn.truth,
+        )
 
     def embed(self, mode: Mode, batch: Batch) -> jax.Array:
-        size, std = self.recorded["num_labels"], self.config.model.embedding_std
+        size = self.recorded["num_labels"]
+        std = self.config.model.embedding_std
         return ends.labels_in(self.config, mode, batch.tokens, size, std)
 
     def read_out(self, mode: Mode, states: jax.Array) -> jax.Array:
@@ -106,13 +133,14 @@ class Stream(Task):
         require(batch.scored.any(), f"Evaluator {name} scores none of its predictions.")
         return {"rank": np.where(batch.rank > 0, batch.rank, np.nan)}
 
-    def measure(self, outputs: jax.Array, batch: Batch) -> Mapping[str, Any]:
+    def measure(self, outputs: jax.Array, batch: Batch) -> Mapping[str, jax.Array]:
         measured = {"accuracy": ends.likeliest(outputs) == batch.targets}
         if batch.truth is not None:
             measured["kl"] = divergence(batch.truth, jax.nn.log_softmax(outputs[:, -1]))
         return measured
 
-    def scores(self, name: str, batch: Batch, measured: Mapping[str, Any]) -> Mapping[str, Any]:
+    def scores(self, name: str, batch: Batch, measured: Measured) -> Reported:
+        """Puts the accuracy first, which makes it the measure that summaries lead with."""
         return {"accuracy": measured["accuracy"], **measured}
 
     def show(self, batch: Batch) -> TokenSamples:
@@ -122,12 +150,12 @@ class Stream(Task):
         require(len(given) == 1, f"task={self.config.task} has no items. Use next_token.")
         return token_samples.prompt(self.config, self.recorded, given[0])
 
-    def _checked(self, sampler: Sampler, rng: np.random.Generator, count: int) -> Sequences:
-        """JAX would take a token that is too large as the last."""
-        drawn, shape = sampler(rng, self, count), (count, self.data.length)
+    def _require_valid(self, drawn: Sequences, count: int) -> None:
+        """Checks a sampler's result. JAX would silently clip a token that is out of range."""
+        shape = (count, self.data.length)
         whose = f"A sampler of task={self.config.task}"
         require(isinstance(drawn, Sequences), f"{whose} must return streams.Sequences.")
-        for array in map(np.asarray, drawn[:2]):
+        for array in (np.asarray(drawn.tokens), np.asarray(drawn.targets)):
             require(
                 array.shape == shape and array.dtype.kind in "iu",
                 f"{whose} gave {array.dtype} of shape {list(array.shape)}. Tokens and targets "
@@ -150,16 +178,16 @@ class Stream(Task):
                 truth.shape == (count, self.size) and np.allclose(truth.sum(1), 1, atol=1e-4),
                 f"{whose} must give `truth` as probabilities of shape {[count, self.size]}.",
             )
-        return drawn
 
 
-def divergence(p: Any, log_q: Any) -> jax.Array:
-    """KL(p || q) for each row, in nats.
+def divergence(p: ArrayLike, log_q: ArrayLike) -> jax.Array:
+    """Returns KL(p || q) for each row, in nats.
 
     >>> round(float(divergence(np.array([[1.0, 0.0]]), np.log([[0.5, 0.5]]))[0]), 3)
     0.693
     """
-    return jnp.sum(p * (jnp.log(jnp.where(p > 0, p, 1)) - log_q), axis=1)
+    log_p = jnp.log(jnp.where(jnp.greater(p, 0), p, 1))  # So that 0 log 0 is 0.
+    return jnp.sum(p * (log_p - log_q), axis=1)
 
 
 def task_type(
@@ -168,11 +196,20 @@ def task_type(
     *,
     task: type[Stream] = Stream,
 ) -> type[Stream]:
-    """Makes an entry of `TASKS`.
+    """Makes a next-token task from samplers.
 
     Args:
       train: Draws training sequences, and by default the evaluator that has the task's name.
       evaluators: Further samplers, by name.
       task: A subclass, to load data, check settings or report other measures.
+
+    Returns:
+      A class to enter in `tasks.TASKS`.
+
+    Example:
+      >>> def uniform(rng, task, count):
+      ...     return Sequences.shifted(rng.integers(task.size, size=(count, task.data.length + 1)))
+      >>> issubclass(task_type(uniform), Stream)
+      True
     """
     return type("Own", (task,), {"samplers": {**(evaluators or {}), "train": train}})

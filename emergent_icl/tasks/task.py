@@ -1,4 +1,4 @@
-"""What a task is. Training, evaluation and analysis know one by this class alone.
+"""The interface of a task. Training, evaluation and analysis use a task only through this class.
 
 Shapes: B sequences, S tokens in each, R predictions, D width.
 """
@@ -18,28 +18,34 @@ from emergent_icl.data.memo import Memo
 from emergent_icl.errors import choose, require
 from emergent_icl.models.layers import Mode
 from emergent_icl.settings.reading import Reads
-from emergent_icl.tasks.batch import EVERY, Batch, Targets
+from emergent_icl.tasks.batch import EVERY, Batch, Score, Targets
+from emergent_icl.tasks.measures import Measure
 from emergent_icl.tasks.shown import Arrays, Shown
 
-Facts = Mapping[str, Any]
+Facts = Mapping[str, Any]  # What run.json records of the data, as JSON values.
+Measured = Mapping[str, np.ndarray]  # Each measure of all of an evaluator's sequences, by name.
+Reported = Mapping[str, np.ndarray | Score]
 
 
 class Distinct(NamedTuple):
-    """The different items of some batches."""
+    """The distinct items of some batches, so that evaluation can encode each only once."""
 
     items: Batch  # M sequences of one item each.
-    places: np.ndarray  # [N, T]: which of them the batches show.
-    values: int  # How many numbers one is.
+    places: np.ndarray  # [N, T]: the index in `items` of each item that the batches show.
+    values: int  # How many numbers make up one item.
 
 
 class Task(abc.ABC):
-    """A problem, and both ends of the model for it. Four methods are required.
+    """A problem: its sequences, both ends of the model, its loss and its evaluators.
+
+    A subclass must define `sample`, `embed`, `read_out` and `loss`. docs/tasks.md has an example.
 
     Attributes:
-      reads: The package's settings that it reads, beyond those that every run does.
+      reads: The package's settings that the task reads, beyond those that every run reads.
       evaluators: The names that `sample` takes, beside `train` and the task's own name.
       places: The tokens at which the model predicts.
-      config: The settings of one stage. `data` is their section of that name.
+      config: The settings of one stage of training.
+      data: The `data` section of those settings.
     """
 
     reads: Reads = ()
@@ -47,31 +53,75 @@ class Task(abc.ABC):
     places: slice = EVERY
 
     def __init__(self, config: ConfigDict, memo: Memo | None = None) -> None:
-        """Reads no data, so that a saved model opens without any."""
-        self.config, self.data, self.memo = config, config.data, memo or Memo()
+        """Must read no data, so that a saved model can be opened without its data."""
+        self.config = config
+        self.data = config.data
+        self.memo = memo or Memo()
 
     @property
     def usual(self) -> Sequence[str]:
-        """A loaded run shows the first of these evaluators, and scores the last, unless told."""
+        """A loaded run's default evaluators: `sample` takes the first, and `score` the last."""
         return (self.config.task,)
+
+    @property
+    def measures(self) -> Mapping[str, Measure]:
+        """Says what each measure is, by name. A subclass may set this to a dict.
+
+        A measure that is left out is described by its name, as `tasks.measures` says.
+        """
+        return {}
 
     @abc.abstractmethod
     def sample(self, rng: np.random.Generator, name: str, count: int) -> Batch:
-        """Draws sequences for `train`, or for the evaluator of that name."""
+        """Draws sequences.
+
+        Args:
+          rng: The only source of randomness, so that runs repeat.
+          name: `train`, or the name of an evaluator.
+          count: How many sequences to draw.
+
+        Returns:
+          Named arrays with a row for each sequence, such as `Batch(values=x, targets=y)`.
+        """
 
     @abc.abstractmethod
     def embed(self, mode: Mode, batch: Batch) -> jax.Array:
-        """Returns tokens [B, S, D]. This and `read_out` may make Haiku parameters."""
+        """Turns a batch into the core's input. It may create Haiku parameters.
+
+        Args:
+          mode: Whether the model is training, and the arrays that `store` keeps on the device.
+          batch: Sequences from `sample`.
+
+        Returns:
+          Tokens [B, S, D], such as `ends.linear_in(self.config, batch.values)`.
+        """
 
     @abc.abstractmethod
     def read_out(self, mode: Mode, states: jax.Array) -> jax.Array:
-        """Maps the core's final states [B, R, D] to outputs [B, R, ...]."""
+        """Turns the core's output into predictions. It may create Haiku parameters.
+
+        Args:
+          mode: As for `embed`.
+          states: The core's final states at the tokens in `places`, [B, R, D].
+
+        Returns:
+          Outputs [B, R, ...], such as `ends.linear_out(self.config, states, 1)`.
+        """
 
     @abc.abstractmethod
     def loss(self, outputs: jax.Array, targets: jax.Array) -> jax.Array:
-        """Returns the loss of each prediction, [B, R]."""
+        """Compares predictions with their targets.
+
+        Args:
+          outputs: From `read_out`, [B, R, ...].
+          targets: The values of `targets`, [B, R, ...].
+
+        Returns:
+          The loss of each prediction, [B, R], such as `(outputs - targets) ** 2`.
+        """
 
     def targets(self, batch: Batch, training: bool) -> Targets:
+        """Returns what to predict, at which tokens, and each prediction's weight in the loss."""
         require("targets" in batch, f"The batches of task={self.config.task} need `targets`.")
         require(
             isinstance(self.places, slice) and batch.targets.ndim > 1,
@@ -80,32 +130,33 @@ class Task(abc.ABC):
         )
         return Targets(batch.targets, jnp.ones(batch.targets.shape[:2]), self.places)
 
-    # Evaluation: on the host once, on the device, and on the host again.
+    # Evaluation. `references` runs once in NumPy. At each evaluation, `measure` runs on the device
+    # for a part of the sequences at a time, and then `scores` runs in NumPy on all of them.
 
     def references(self, name: str, batch: Batch) -> Mapping[str, np.ndarray]:
-        """Returns arrays that join an evaluator's batch, such as exact predictors' answers."""
+        """Returns arrays to add to an evaluator's batch, such as an exact predictor's answers."""
         return {}
 
-    def measure(self, outputs: jax.Array, batch: Batch) -> Mapping[str, Any]:
+    def measure(self, outputs: jax.Array, batch: Batch) -> Mapping[str, jax.Array]:
         """Returns measures beside `loss`: of each sequence, [B], or of each prediction, [B, R]."""
         return {}
 
-    def scores(self, name: str, batch: Batch, measured: Mapping[str, Any]) -> Mapping[str, Any]:
-        """Chooses what an evaluator reports, from the measures of all its sequences."""
+    def scores(self, name: str, batch: Batch, measured: Measured) -> Reported:
+        """Returns what the evaluator `name` reports, given the measures of all its sequences."""
         return measured
 
     def chance(self, name: str, batch: Batch) -> float | None:
-        """Returns the accuracy of the best guess that ignores the query."""
+        """Returns the accuracy of the best guess that ignores the query, if the task has one."""
         return None
 
     # Display.
 
     def show(self, batch: Batch) -> Shown:
-        """Returns sequences that can be drawn, and on which attention heads can be scored."""
+        """Returns the sequences in a form that can be drawn, and on which heads can be scored."""
         return Arrays(batch)
 
     def prompt(self, *given: Any) -> Shown:
-        """Takes the sequences that a user gives to a loaded run."""
+        """Turns the arguments of a loaded run's method, such as `logits`, into sequences."""
         require(
             len(given) == 1 and isinstance(given[0], Shown), "Give the result of run.sample(...)."
         )
@@ -114,39 +165,52 @@ class Task(abc.ABC):
     # The data.
 
     def check(self) -> None:
-        """Refuses settings that cannot work, without reading any data."""
+        """Raises UserError for settings that cannot work. It must not read any data."""
         return
 
     def require_evaluator(self, name: str) -> None:
+        """Raises UserError unless the task has an evaluator of this name."""
         known = dict.fromkeys((self.config.task, *self.evaluators))
         choose(known, name, "evaluators", f" Those are the evaluators of task={self.config.task}.")
 
     def facts(self) -> Facts:
-        """Returns what a run records of its data. The fingerprint identifies that."""
+        """Returns what a run records of its data. Other data must have another `fingerprint`."""
         name = self.config.task
         fingerprint = hashlib.sha256(name.encode()).hexdigest()
         return {"source": name, "summary": name, "path": "", "fingerprint": fingerprint}
 
     @functools.cached_property
     def recorded(self) -> Facts:
-        """The facts. A loaded run has them from its record, so the model's sizes come from here."""
+        """The result of `facts`, which a loaded run takes from run.json instead.
+
+        Read the model's sizes from here, so that the model can be built without the data.
+        """
         return self.facts()
 
     def require_heir(self, config: ConfigDict, facts: Facts, same_labels: bool) -> None:
-        """Refuses weights that another run trained on held-out data, or with other labels."""
+        """Raises UserError if this run must not start from another run's weights.
+
+        That is so if the other run trained on what this one holds out, or if its labels mean
+        something else.
+
+        Args:
+          config: The other run's settings.
+          facts: What the other run recorded of its data.
+          same_labels: Whether its label embeddings or its head are taken over.
+        """
         return
 
     def store(self) -> Any:
-        """Returns arrays to keep on the device, which `embed` finds in `mode.store`.
+        """Returns a tree of arrays to keep on the device, which `embed` finds in `mode.store`.
 
-        The batches of `show` must do without them, since a loaded run may have no data.
+        `embed` must not need them for a batch from `show`, since a loaded run may have no data.
         """
         return None
 
     def distinct(self, batches: Sequence[Batch]) -> Distinct | None:
-        """Lets evaluation save time, by encoding each item only once."""
+        """Returns the batches' distinct items, if evaluation should encode each only once."""
         return None
 
     def encode(self, mode: Mode, items: Batch) -> jax.Array:
-        """Encodes the items of `distinct`, for `embed` to find in `batch.encoded`."""
+        """Encodes the items of `distinct`. `embed` then finds the result in `batch.encoded`."""
         raise NotImplementedError

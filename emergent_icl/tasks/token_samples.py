@@ -5,10 +5,11 @@ Attention is [N sequences, L layers, H heads, S from, S to].
 
 import dataclasses
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 from ml_collections import ConfigDict
+from numpy.typing import ArrayLike
 
 from emergent_icl import plots
 from emergent_icl.data import corpus
@@ -17,9 +18,13 @@ from emergent_icl.tasks.batch import Batch, random_keys
 from emergent_icl.tasks.shown import MOST_DRAWN, Shown, previous_token
 from emergent_icl.tasks.task import Facts
 
-OTHER = "<any other>"  # No unit makes a token of several characters with a space among them.
-_MAX_WRITTEN = 256  # Tokens of each sequence.
-_COLUMNS = 110  # Characters in a line.
+if TYPE_CHECKING:
+    import pandas as pd
+
+# The name of token 0. No token of a text has this name, since none has a space inside it.
+OTHER = "<any other>"
+_MAX_WRITTEN = 256  # The most tokens of one sequence in a picture.
+_COLUMNS = 110  # The characters in a line of a picture.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -29,7 +34,7 @@ class TokenSamples(Shown):
     Attributes:
       batch: Their `tokens`, their `targets`, and which of those are `scored`.
       names: Each token's text, if the task has any.
-      title: What they are.
+      title: The title of the picture.
       evaluator: The evaluator that drew them.
     """
 
@@ -44,32 +49,39 @@ class TokenSamples(Shown):
 
     @property
     def is_sparse(self) -> bool:
-        """Whether only some predictions are scored. A prompt's last one never is."""
+        """Whether only some predictions are scored, apart from the last, which prompts lack."""
         return bool(self.batch.scored.any() and not self.batch.scored[:, :-1].all())
 
     def require_targets(self) -> None:
         require(self.batch.scored.any(), "These have no token to predict.")
 
     def text(self, token: int) -> str:
-        """How a picture writes a token."""
+        """Returns a token as a picture writes it, with spaces and control characters visible."""
         name = self.names[token] if self.names else str(token)
-        return {" ": "␣"}.get(name, name if name.isprintable() else repr(name)[1:-1])
+        if name == " ":
+            return "␣"
+        return name if name.isprintable() else repr(name)[1:-1]
 
     def plot(self) -> plots.Figure:
         """Writes out the first 256 tokens of the first 32 sequences.
 
         Where only some predictions are scored, those are coloured and followed by their target.
         """
-        placed, line, partly = [], 0.0, self.is_sparse
+        is_sparse = self.is_sparse
+        placed = []
+        line = 0.0
         for row in range(min(len(self.tokens), MOST_DRAWN)):
             column = 0
             for place, token in enumerate(self.tokens[row, :_MAX_WRITTEN]):
-                text, marked = self.text(token), partly and self.batch.scored[row, place]
-                if marked:
+                text = self.text(token)
+                color = "black"
+                if is_sparse and self.batch.scored[row, place]:
                     text += f"→{self.text(self.batch.targets[row, place])}"
+                    color = plots.COLORS[5]
                 if column + len(text) > _COLUMNS:
-                    line, column = line + 1, 0
-                placed.append((column, line, text, plots.COLORS[5] if marked else "black"))
+                    line += 1
+                    column = 0
+                placed.append((column, line, text, color))
                 column += len(text) + 1
             line += 1.8
         figure = plots.Figure((0.068 * _COLUMNS + 0.2, 0.16 * line + 0.45), layout="constrained")
@@ -77,9 +89,9 @@ class TokenSamples(Shown):
         ax.set(xlim=(0, _COLUMNS), ylim=(line, 0))
         ax.set_title(plots.plain(self.title), fontsize=10)
         ax.axis("off")
-        look: dict[str, Any] = {"family": "monospace", "fontsize": 8, "clip_on": True}
+        style: plots.Style = {"family": "monospace", "fontsize": 8, "clip_on": True}
         for column, line, text, color in placed:
-            ax.text(column, line + 1, plots.plain(text), color=color, **look)
+            ax.text(column, line + 1, plots.plain(text), color=color, **style)
         return figure
 
     def token_texts(self, row: int, length: int) -> list[str]:
@@ -88,15 +100,15 @@ class TokenSamples(Shown):
     def plot_attention(
         self, patterns: Mapping[str, np.ndarray], row: int, token: int
     ) -> plots.Figure:
-        """Token -1 is the last that is scored."""
+        """Shows where one token looks. If only some tokens are scored, -1 is the last of those."""
         scored = np.flatnonzero(self.batch.scored[row])
         if token == -1 and self.is_sparse and len(scored):
             token = scored[-1]
         return super().plot_attention(patterns, row, token)
 
-    def answer(self, logits: np.ndarray) -> Any:
+    def answer(self, logits: np.ndarray) -> "pd.Series":
         """Turns one sequence's logits [1, S, V] into a Series by token, the likeliest first."""
-        import pandas as pd  # Slow, and training does without it.
+        import pandas as pd  # Imported here, so that training does not wait for it.
 
         require(len(logits) == 1, f"next_token takes one sequence, not {len(logits)}. Use logits.")
         odds = np.exp(logits[0, -1].astype(np.float64) - logits[0, -1].max())
@@ -104,18 +116,20 @@ class TokenSamples(Shown):
         return probabilities.sort_values(ascending=False, kind="stable")
 
     def head_scores(self, attention: np.ndarray) -> dict[str, np.ndarray]:
-        """Scores the two steps of induction, each less what even attention would give.
+        """Scores the two steps of induction, each less what uniform attention would give.
 
         At a scored token that has come before, an induction head attends to what followed it then.
         A previous-token head attends from those followers to the token before them.
         """
-        tokens, visible = self.tokens, np.tri(attention.shape[-1], dtype=bool)
-        before = np.pad(tokens[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
-        follows = (tokens[:, :, None] == before[:, None]) & visible
-        found = follows.sum(2, keepdims=True)
-        usable = (found > 0) & self.batch.scored[..., None]
+        visible = np.tri(attention.shape[-1], dtype=bool)
+        previous = np.pad(self.tokens[:, :-1], ((0, 0), (1, 0)), constant_values=-1)
+        # [N, S from, S to]: whether `to` follows an earlier occurrence of the token at `from`.
+        follows = (self.tokens[:, :, None] == previous[:, None]) & visible
+        followers = follows.sum(2, keepdims=True)
+        usable = (followers > 0) & self.batch.scored[..., None]
         require(usable.any(), "Induction needs sequences in which a scored token has come before.")
-        weights = (follows - found / visible.sum(1, keepdims=True)) * (visible & usable)
+        uniform_share = followers / visible.sum(1, keepdims=True)
+        weights = (follows - uniform_share) * (visible & usable)
         induction = np.einsum("nlhst,nst->lh", attention, weights.astype(np.float32))
         return {
             "previous_token": previous_token(attention, (follows & usable).any(1)),
@@ -123,9 +137,19 @@ class TokenSamples(Shown):
         }
 
 
-def prompt(config: ConfigDict, facts: Facts, given: Any) -> TokenSamples:
-    """Takes a text, a sequence of token numbers, several of one length, or `TokenSamples`."""
-    names, size = facts.get("names", ()), facts["num_labels"]
+def prompt(config: ConfigDict, facts: Facts, given: TokenSamples | str | ArrayLike) -> TokenSamples:
+    """Turns what a user gives to a loaded run into sequences.
+
+    Args:
+      config: The run's settings.
+      facts: What the run recorded of its data.
+      given: A text, a sequence of token numbers, several of one length, or `TokenSamples`.
+
+    Returns:
+      The sequences, in which every token but the last has the next as its target.
+    """
+    names = facts.get("names", ())
+    size = facts["num_labels"]
     if isinstance(given, TokenSamples):
         require(
             0 <= given.tokens.min() <= given.tokens.max() < size,
@@ -134,14 +158,7 @@ def prompt(config: ConfigDict, facts: Facts, given: Any) -> TokenSamples:
         return given
     if isinstance(given, str):
         require(names, f"task={config.task} has no text. Give its tokens as numbers.")
-        numbers = {name: number for number, name in enumerate(names)}
-        units: list[str] = []
-        for part in given.split(OTHER):
-            units += [*corpus.split(part, config.data.unit, config.data.fold_case), OTHER]
-        units.pop()
-        if unknown := [unit for unit in dict.fromkeys(units) if unit not in numbers]:
-            tell(f"Outside the vocabulary, and read as {names[0]}: {str(unknown[:10])[1:-1]}.")
-        given = [numbers.get(unit, 0) for unit in units]
+        given = _tokenize(given, names, config.data)
     tokens = np.atleast_2d(np.array(given, object))
     require(
         tokens.size
@@ -149,7 +166,8 @@ def prompt(config: ConfigDict, facts: Facts, given: Any) -> TokenSamples:
         and all(isinstance(t, int | np.integer) and 0 <= t < size for t in tokens.flat),
         f"A prompt is one token or more, as numbers from 0 to {size - 1}, not {given!r:.80}.",
     )
-    tokens, count = tokens.astype(np.int32), len(tokens)
+    tokens = tokens.astype(np.int32)
+    count = len(tokens)
     batch = Batch(
         tokens=tokens,
         targets=np.roll(tokens, -1, axis=1),
@@ -159,3 +177,17 @@ def prompt(config: ConfigDict, facts: Facts, given: Any) -> TokenSamples:
         keys=random_keys(np.random.default_rng(0), count),
     )
     return TokenSamples(batch, names, "prompt")
+
+
+def _tokenize(text: str, names: Sequence[str], data: ConfigDict) -> list[int]:
+    """Returns a text's token numbers. The text may hold `OTHER`, which is token 0."""
+    units: list[str] = []
+    for index, part in enumerate(text.split(OTHER)):
+        if index:
+            units.append(OTHER)
+        units += corpus.split(part, data.unit, data.fold_case)
+    numbers = {name: number for number, name in enumerate(names)}
+    unknown = [unit for unit in dict.fromkeys(units) if unit not in numbers]
+    if unknown:
+        tell(f"Outside the vocabulary, and read as {OTHER}: {', '.join(map(repr, unknown[:10]))}.")
+    return [numbers.get(unit, 0) for unit in units]

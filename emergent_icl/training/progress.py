@@ -6,39 +6,56 @@ from collections.abc import Mapping
 import tqdm
 
 from emergent_icl.errors import tell
+from emergent_icl.tasks import measures
 
-_SECONDS_OF_SILENCE = 300  # A log that stays silent for long is taken for a job that hangs.
+_SECONDS_OF_SILENCE = 300  # A job whose log is silent for longer may be taken to hang.
 
 
 class Progress:
+    """Counts steps, and shows them with a note such as the latest metrics.
+
+    Attributes:
+      total: The number of steps to reach.
+      done: The number of steps taken, including those before this process began.
+    """
+
     def __init__(self, total: int, done: int, shown: bool = True) -> None:
-        self.total, self.done, self._shown = total, done, shown
-        self._began, self._worked = time.monotonic(), 0
-        self._noted_at, self._text = self._began, "training"
+        self.total = total
+        self.done = done
+        self._shown = shown
+        self._done_at_start = done
+        self._started_at = time.monotonic()
+        self._noted_at = self._started_at
+        self._note = "training"
         self._bar = tqdm.tqdm(
             total=total,
             initial=done,
             unit="step",
-            disable=None if shown else True,
+            disable=None if shown else True,  # With None, tqdm draws only on a terminal.
             dynamic_ncols=True,
             smoothing=0.02,
         )
 
     def advance(self, steps: int) -> None:
-        self.done, self._worked = self.done + steps, self._worked + steps
+        """Counts more steps, and repeats the last note if the log has long been silent."""
+        self.done += steps
         self._bar.update(steps)
         if steps and time.monotonic() - self._noted_at > _SECONDS_OF_SILENCE:
-            self.note(self._text)
+            self.note(self._note)
 
     def note(self, text: str) -> None:
-        self._noted_at, self._text = time.monotonic(), text
+        """Shows a text beside the bar, or in a log as a line with the step and the time left."""
+        self._noted_at = time.monotonic()
+        self._note = text
         self._bar.set_postfix_str(text)
         if self._shown and self._bar.disable:
-            pace = (time.monotonic() - self._began) / max(self._worked, 1)
-            left = tqdm.tqdm.format_interval(pace * (self.total - self.done))
+            steps = max(self.done - self._done_at_start, 1)
+            seconds_per_step = (time.monotonic() - self._started_at) / steps
+            left = tqdm.tqdm.format_interval(seconds_per_step * (self.total - self.done))
             tell(f"step {self.done}/{self.total}: {text} ({left} left)")
 
     def say(self, text: str) -> None:
+        """Prints a line without breaking the bar."""
         with self._bar.external_write_mode():
             tell(text)
 
@@ -46,12 +63,27 @@ class Progress:
         self._bar.close()
 
 
-def summary(row: Mapping[str, float]) -> str:
-    """The training loss, and the headline accuracies or else the first measure."""
-    measures = [key for key in row if key not in ("step", "train/loss")]
-    parts = [f"loss {row['train/loss']:.3f}"] if "train/loss" in row else []
-    for key in [key for key in ("icl/accuracy", "iwl/accuracy") if key in row] or measures[:1]:
-        copied = row.get(f"{key.partition('/')[0]}/copied_queries")
-        note = f" ({copied:.0%} of queries are copies)" if copied else ""
-        parts.append(f"{key.removesuffix('/accuracy')} {row[key]:.3f}{note}")
+def summary(row: Mapping[str, float], recorded: measures.Recorded | None = None) -> str:
+    """Puts an evaluation into a few words.
+
+    Args:
+      row: One row of a run's metrics.
+      recorded: The `measures` of its run.json.
+
+    Returns:
+      The training loss, and then the `icl` and `iwl` accuracies, or else the first main result.
+
+    Example:
+      >>> summary({"step": 10, "train/loss": 2.0, "icl/accuracy": 0.75, "icl/loss": 1.5})
+      'loss 2.000, icl 0.750'
+    """
+    results = [metric for metric in measures.describe(row, recorded).values() if metric.is_result]
+    headlines = [metric for metric in results if metric.short in ("icl", "iwl")]
+    parts = []
+    if measures.TRAINING_LOSS in row:
+        parts.append(f"loss {row[measures.TRAINING_LOSS]:.3f}")
+    for metric in headlines or results[:1]:
+        copies = row.get(metric.copies_key)
+        note = f" ({copies:.0%} of queries are copies)" if copies else ""
+        parts.append(f"{metric.short} {row[metric.key]:.3f}{note}")
     return ", ".join(parts)

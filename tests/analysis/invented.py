@@ -32,9 +32,14 @@ def run(path, config, curves, steps=range(1, 11), **record):
     (path / "metrics.jsonl").write_text("".join(json.dumps(row) + "\n" for row in measured))
 
 
-def sweep(root, description, curves, changes=None, name="s", records=None, **common):
-    """Writes 3 seeds of 10 steps. `curves` is a function of the config, or a list; None is new."""
-    plan = sweeps.plan(name, description, helpers.tiny({"steps": 10, **(changes or {})}), seeds=3)
+def config(changes=None):
+    """Of 10 steps, with an evaluation at each."""
+    return helpers.tiny({"steps": 10, "eval_every": 1, **(changes or {})})
+
+
+def sweep(root, description, curves, changes=None, name="s", records=None, seeds=3, **common):
+    """Writes each point's seeds. `curves` is a function of the config, or a list; None is new."""
+    plan = sweeps.plan(name, description, config(changes), seeds=seeds)
     manifests.write(files.as_path(root), plan)
     if callable(curves):
         curves = [curves(member.config) for member in plan.members]

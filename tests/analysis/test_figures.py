@@ -26,7 +26,7 @@ def test_a_phase_diagram_has_sorted_axes_whatever_the_order_of_its_points(tmp_pa
 
     sweep = sweeps.grid({"data.p_bursty": (1.0, 0.0, 0.2), "data.num_classes": (64, 256, 16)})
     study = invented.sweep(tmp_path, sweep, level)
-    figure = outcomes.phases(study)
+    figure = outcomes.phases(study).figure()
     ax = figure.axes[0]
     (mesh,) = ax.collections
     np.testing.assert_allclose(mesh.get_array(), np.add.outer([0.016, 0.064, 0.256], [0, 0.1, 0.5]))
@@ -35,14 +35,34 @@ def test_a_phase_diagram_has_sorted_axes_whatever_the_order_of_its_points(tmp_pa
     assert [text for text in texts(ax) if "*" in text] == ["0.52*"]
     assert texts(ax)[-1].split() == ["1", "seed", "at", "1,", "16"]
     assert figure.get_suptitle() == "Burstiness against training classes"
-    assert [len(panel.lines) for panel in figures.draw(study).axes] == [8, 10, 10]
+    assert [len(panel.lines) for panel in figures.draw(study).figure().axes] == [8, 10, 10]
+
+
+def test_titles_keep_a_users_names_and_a_constant_has_no_panel_of_emergence(tmp_path):
+    curves = {"ood/accuracy": 0.7, "ood/my_score": jump(3), "weight_norm": 1.0}
+    sweep = sweeps.grid({"data.p_bursty": (0.0, 1.0)}, show=["ood", "ood/my_score", "weight_norm"])
+    study = invented.sweep(tmp_path, sweep, [curves] * 6, untrained={"ood/my_score": 0.5})
+    assert [(ax.get_title(), ax.get_ylabel()) for ax in outcomes.trend(study).figure().axes] == [
+        ("ood", "Accuracy"),
+        ("ood", "my_score"),
+        ("weight_norm", "weight_norm"),
+        ("ood", "Steps to emergence\n(my_score)"),
+    ]
+
+
+def test_a_tall_figure_is_split_into_pages(tmp_path):
+    sweep = sweeps.grid({"data.p_bursty": np.linspace(0, 1, 5).tolist()}, facet="data.p_bursty")
+    curves = {"icl/accuracy": 0.7, "iwl/accuracy": 0.1}
+    sheet = figures.draw(invented.sweep(tmp_path, sweep, [curves] * 5, seeds=1))
+    pages = sheet.pages(sheet.figure())
+    assert [len(one.axes) for one in pages] == [8, 2] and pages[0].get_figheight() <= 9
 
 
 def test_a_third_axis_gives_facets_and_text_axes_go_there_first(tmp_path):
     axes = {"model.core": ("gru", "lstm"), "data.p_bursty": (0.0, 1.0), "model.layers": (1, 2)}
     sweep, usual = sweeps.grid(axes), {"model.heads": 4}
     study = invented.sweep(tmp_path, sweep, lambda c: len(c.model.core) / 10, usual)
-    maps = [ax for ax in outcomes.phases(study).axes if ax.get_title()]
+    maps = [ax for ax in outcomes.phases(study).figure().axes if ax.get_title()]
     found = {ax.get_title().splitlines()[1]: ax.collections[0].get_array().mean() for ax in maps}
     assert found == pytest.approx({"Core: gru": 0.3, "Core: lstm": 0.4})
 
@@ -54,11 +74,11 @@ def test_one_numeric_axis_gives_outcome_and_emergence_against_it(tmp_path):
     published = {"published": {"0.5": {"icl": 0.54}}, "source": "Someone"}
     sweep = sweeps.grid({"data.p_bursty": (1.0, 0.0, 0.5)}, **published)
     study = invented.sweep(tmp_path, sweep, curve)
-    above, below = outcomes.trend(study).axes
+    above, below = outcomes.trend(study).figure().axes
     np.testing.assert_allclose(above.lines[0].get_xydata(), [[0, 0.5], [0.5, 0.9], [1, 0.9]])
     np.testing.assert_allclose(below.lines[-1].get_ydata(), [np.nan, 6, 3])
     assert texts(below) == ["never in 3 of 3 at 0"]
-    figure = figures.draw(study)
+    figure = figures.draw(study).figure()
     lines, (legend,) = figure.axes[0].lines, figure.legends
     assert [text.get_text() for text in legend.texts] == ["0", "0.5", "1"]
     assert "Someone" in legend.get_title().get_text()
@@ -77,9 +97,9 @@ def test_a_metric_without_accuracy_has_its_references_and_stages(tmp_path):
     curves = {"markov/kl": 3.0, "markov/kl@unigram": 2.0, "markov/loss": 4.0}
     sweep = Sweep([Point("one", {})], show=["markov/kl"], time="sequences", log_time=True)
     study = invented.sweep(tmp_path, sweep, [curves] * 3, {"stages": ((4, "data.p_bursty", 0.0),)})
-    figure = figures.draw(study)
+    figure = figures.draw(study).figure()
     (ax,), (legend,) = figure.axes, figure.legends
-    curve, reference, *_, stage = ax.lines
+    curve, *_, reference, stage = ax.lines
     np.testing.assert_allclose(curve.get_xydata(), [(8 * step, 3) for step in range(1, 11)])
     assert (stage.get_xdata()[0], reference.get_ydata()[0]) == (32, 2)
     assert [text.get_text() for text in legend.texts] == ["Reference: unigram"]
@@ -96,7 +116,7 @@ def test_a_panel_has_its_own_chance_and_says_which_queries_are_copies(tmp_path, 
     study = invented.sweep(
         tmp_path, sweeps.grid({"data.exemplars": (1, 5)}), curves, records=records
     )
-    ax = draw(study).axes[0]
+    ax = draw(study).figure().axes[0]
     assert texts(ax) == ["100% copies at 1"]
     assert [line.get_ydata()[0] for line in ax.lines if line.get_linestyle() == "--"] == [0.125]
 
@@ -108,18 +128,18 @@ def jump(step):
 def test_each_seed_has_its_own_curve_and_they_align_at_their_transitions(tmp_path):
     seeds = [jump(2), jump(7), jump(10)]
     study = invented.sweep(tmp_path, Sweep([Point("one", {})]), seeds)
-    (ax,) = figures.draw(study).axes
+    (ax,) = figures.draw(study).figure().axes
     assert [line.get_ydata().tolist() for line in ax.lines[:3]] == seeds and not ax.collections
-    (ax,) = figures.aligned(study).axes
+    (ax,) = figures.aligned(study).figure().axes
     assert [line.get_xdata()[0] for line in ax.lines[:2]] == [1 - 2.5, 1 - 7.5]
     assert ax.get_xlim()[0] < -6.5 and texts(ax) == ["1 of 3 without a transition"]
 
 
 def test_curves_align_at_the_level_that_a_check_names_and_not_without_transitions(tmp_path):
     sweep = Sweep([Point("one", {})], checks=[Check("icl", "one", 5, reaches=0.6)])
-    (ax,) = figures.aligned(invented.sweep(tmp_path / "a", sweep, [jump(2)] * 3)).axes
+    (ax,) = figures.aligned(invented.sweep(tmp_path / "a", sweep, [jump(2)] * 3)).figure().axes
     assert ax.lines[0].get_xdata()[0] == pytest.approx(1 - 2.2)
-    assert figures.aligned(invented.sweep(tmp_path / "b", sweep, [0.5, 0.5, jump(2)])) is None
+    assert not figures.aligned(invented.sweep(tmp_path / "b", sweep, [0.5, 0.5, jump(2)]))
 
 
 STEPS = [0, 1, 3, 10, 30, 100, 300, 1_000, 3_000, 10_000]
@@ -142,7 +162,7 @@ def test_step_0_stays_in_view_on_a_logarithmic_axis(tmp_path):
     sweep = Sweep([Point("one", {})], show=["icl", "train/loss"])
     study = invented.sweep(tmp_path, sweep, measured, {"steps": STEPS[-1]}, steps=STEPS)
     own = one_run.draw(study.runs[0].rows, {"icl": 0.5}, ())
-    for ax in (*figures.draw(study).axes, *own.axes):
+    for ax in (*figures.draw(study).figure().axes, *own.axes):
         assert ax.get_xscale() == "symlog"
         assert (ax.lines[0].get_xdata()[0] == 0) == ("Training" not in ax.get_title())
         assert -1 < ax.get_xlim()[0] <= ax.lines[0].get_xdata()[0]
@@ -175,7 +195,7 @@ def labels(figure):
 
 def require_legible(figure):
     found, sheet = labels(figure), figure.bbox.padded(0.5)
-    assert found and not [text for text, _ in found if "_" in text or "/" in text or "@" in text]
+    assert found and not [text for text, _ in found if "/" in text or "@" in text]
     panels = [(ax.get_title(), ax.bbox) for ax in figure.axes]  # Colour bars among them.
     for text, box in found + panels:
         assert sheet.contains(*box.p0) and sheet.contains(*box.p1), f"{text!r} is clipped"
@@ -212,8 +232,10 @@ def test_labels_are_words_that_neither_collide_nor_are_clipped(tmp_path, name):
 
     study = invented.sweep(tmp_path, SWEEPS[name], some_diverge, {"steps": STEPS[-1]}, steps=STEPS)
     for draw in (figures.draw, outcomes.bars, outcomes.trend, outcomes.phases):
-        if figure := draw(study):
-            require_legible(figure)
+        if sheet := draw(study):
+            for one_page in sheet.pages(sheet.figure()):
+                require_legible(one_page)
+                assert (one_page.get_size_inches() <= (6.751, 9.001)).all()
 
 
 def test_the_figures_of_separate_runs_are_legible_too(tmp_path):
@@ -222,7 +244,7 @@ def test_the_figures_of_separate_runs_are_legible_too(tmp_path):
         config = helpers.tiny({"steps": STEPS[-1], "data.zipf_exponent": exponent})
         invented.run(tmp_path / f"runs/{exponent}", config, measured(config), STEPS)
     (study,) = studies.collect(tmp_path / "runs")
-    require_legible(figures.aligned(study))
+    require_legible(figures.aligned(study).figure())
     require_legible(frequencies.plot_marginals(study))
     require_legible(one_run.draw(study.runs[0].rows, {"icl": 0.5}, stages))
     # Ticks that multiply once a panel has its size have longer labels than there is room for.

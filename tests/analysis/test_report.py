@@ -11,7 +11,15 @@ import pytest
 import emergent_icl
 from emergent_icl import settings
 from emergent_icl.analysis import demo
-from emergent_icl.analysis.report import figures, frequencies, outcomes, page, studies, tables
+from emergent_icl.analysis.report import (
+    figures,
+    frequencies,
+    outcomes,
+    page,
+    studies,
+    tables,
+    verdicts,
+)
 from emergent_icl.training import sweeps
 from emergent_icl.training.sweeps import Check, Point, Sweep
 from tests import helpers
@@ -117,8 +125,8 @@ def test_marginals_need_a_run_that_has_classes(tmp_path):
 @pytest.mark.parametrize("abandoned", [[], [0.5, 0.6], "diverged"])
 @pytest.mark.parametrize("name", ["a", "z"])
 def test_an_abandoned_run_does_not_hide_a_finished_one(tmp_path, name, abandoned):
-    invented.run(tmp_path / name, helpers.tiny({"steps": 10}), abandoned)
-    invented.run(tmp_path / "finished", helpers.tiny({"steps": 10}), 0.9)
+    invented.run(tmp_path / name, invented.config(), abandoned)
+    invented.run(tmp_path / "finished", invented.config(), 0.9)
     assert [run.folder for run in studies.collect(tmp_path)[0].runs] == ["finished"]
     assert emergent_icl.table(tmp_path)["icl/accuracy"].tolist() == [0.9] * 10
 
@@ -130,12 +138,14 @@ def test_every_metric_has_a_time_of_emergence_or_a_reason(tmp_path):
         "fresh/noise": np.random.default_rng(0).normal(size=10).tolist(),
         "fresh/query_loss": list(range(10)),
         "icl/accuracy": 0.7,
+        "fresh/early": [0.5, 0.5, 0.5, 0.4, 0.3, 0.2, 0.1, 0.1, 0.1, 0.1],
+        "fresh/unknown": [0.5, 0.5, 0.5, 0.4, 0.3, 0.2, 0.1, 0.1, 0.1, 0.1],
     }
+    starts = {"loss": 4, "gain": 0, "noise": 0, "query_loss": 0, "early": 4}
+    untrained = {f"fresh/{name}": value for name, value in starts.items()}
     data = {"fingerprint": "f", "source": "markov"}
-    invented.run(tmp_path / "a", helpers.tiny({"steps": 10}), curves, data=data)
-    invented.run(
-        tmp_path / "b", helpers.tiny({"steps": 10, "seed": 1}), {"fresh/loss": [4, 1]}, data=data
-    )
+    invented.run(tmp_path / "a", invented.config(), curves, data=data, untrained=untrained)
+    invented.run(tmp_path / "b", invented.config({"seed": 1}), {"fresh/loss": [4, 1]}, data=data)
     (study,) = studies.collect(tmp_path)
     lines = pd.DataFrame(tables.run_lines(study, ())).fillna(-1)
     assert set(lines["data"]) == {"markov #f"}
@@ -145,6 +155,8 @@ def test_every_metric_has_a_time_of_emergence_or_a_reason(tmp_path):
         [-1, "no clear gain"],
         [-1, "no clear gain"],
         [-1, "not halfway from chance to 1"],
+        [1, "halfway from first to best"],
+        [-1, "not measured at step 0"],
         [-1, "the run has not finished"],
     ]
 
@@ -153,16 +165,16 @@ def test_a_claim_is_judged_only_at_its_settings(tmp_path):
     claim = {"checks": [Check("icl", "4", 0.8)], "published": {"4": {"icl": 0.987}}}
     claim |= {"source": "Someone", "recipe": "quick", "base": helpers.TINY | {"steps": 10}}
     sweep = Sweep([Point("4", {})], **claim)
-    study = invented.sweep(tmp_path, sweep, [0.9] * 3, {"data.noise": 0.1})
+    study = invented.sweep(tmp_path, sweep, [0.9] * 5, {"data.noise": 0.1}, seeds=5)
     said = "Departs from quick in data.noise=0.1"
     first, second, third, _ = page.write(tmp_path).splitlines()
-    assert (first, second) == ("s: not judged (3 finished)", f"  {said}") and "holds" in third
+    assert (first, second) == ("s: not judged (5 finished)", f"  {said}") and "holds" in third
     text = re.sub('"data:.*"', "", (tmp_path / "report/index.html").read_text())
     assert said in text and "0.987" not in text and "Someone" not in text
     assert pd.read_csv(tmp_path / "report/runs.csv")["published"].isna().all()
     (line,) = pd.read_csv(tmp_path / "report/verdicts.csv").itertuples()
     assert (line.verdict, line.departures) == ("not judged", "data.noise=0.1")
-    for figure in (figures.draw(study), outcomes.bars(study)):
+    for figure in (figures.draw(study).figure(), outcomes.bars(study).figure()):
         assert said in figure.get_suptitle() and not figure.legends
         assert not any(0.987 in np.ravel(line.get_ydata()) for line in figure.axes[0].lines)
 
@@ -175,7 +187,7 @@ def test_separate_runs_are_grouped_by_their_settings_and_data(tmp_path):
         ("d", {"model.core": "gru"}, 0.5, "/one"),
     ]:
         data = {"fingerprint": path[1:], "path": path}
-        config = helpers.tiny({"steps": 10, "model.heads": 4, **changes})
+        config = invented.config({"model.heads": 4, **changes})
         invented.run(tmp_path / name, config, level, data=data)
     (study,) = studies.collect(tmp_path)
     assert {pool.label: pool.mean("icl/accuracy") for pool in study.pools} == {
@@ -204,6 +216,84 @@ def test_a_table_of_an_exported_file(tiny_run, tmp_path):
     emergent_icl.load(tiny_run).export(tmp_path / "weights.npz")
     frame = emergent_icl.table(tmp_path / "weights.npz")
     assert frame["icl/loss"].tolist() == [row["icl/loss"] for row in helpers.metrics(tiny_run)]
+
+
+def test_a_zip_of_a_runs_files_is_refused_by_name(tmp_path):
+    invented.run(tmp_path / "run", invented.config(), 0.5)
+    archive = shutil.make_archive(tmp_path / "files", "zip", tmp_path / "run")
+    with pytest.raises(emergent_icl.UserError, match="files.zip"):
+        emergent_icl.table(archive)
+
+
+@pytest.mark.parametrize("former_end", [85, 95])  # The first is a scheduled checkpoint too.
+def test_the_former_end_of_an_extended_run_is_not_in_its_window(tmp_path, former_end):
+    config = invented.config({"steps": 100, "eval_every": 10, "checkpoint_every": 17})
+    steps = sorted([*range(10, 101, 10), former_end])
+    invented.run(tmp_path / "a", config, {"train/loss": 1.0, "fresh/loss": steps}, steps)
+    assert studies.collect(tmp_path)[0].pools[0].scores("fresh/loss") == [95]
+
+
+@pytest.mark.parametrize(
+    ("changes", "losses", "count"),
+    [
+        ({"init_from": "/parent", "train_seed": 7}, [1.0, 1.0001], 1),
+        ({"init_from": "/parent", "train_seed": 7, "init_modules": ("head",)}, [1.0, 1.0], 1),
+        ({"init_from": "/parent", "train_seed": 7, "init_modules": ("head",)}, [1.0, 1.1], 2),
+        ({"init_from": "/parent"}, [1.0, 1.0], 2),
+        ({"init_seed": 3, "train_seed": 7}, [1.0, 1.0001], 1),
+    ],
+)
+def test_copies_of_one_training_count_as_one_run(tmp_path, changes, losses, count):
+    for seed, loss in enumerate(losses):
+        curves = {"train/loss": loss, "icl/accuracy": 0.9 + seed / 100}
+        invented.run(tmp_path / f"{seed}", invented.config({"seed": seed, **changes}), curves)
+    assert len(studies.collect(tmp_path)[0].runs) == count
+
+
+def test_a_sweep_of_one_training_under_three_seeds_gets_no_verdict(tmp_path):
+    sweep = sweeps.grid({"data.p_bursty": (1.0, 0.0)}, checks=[Check("icl", "1", "0")])
+    curves = [{"train/loss": 1.0, "icl/accuracy": level} for level in [0.9] * 3 + [0.5] * 3]
+    study = invented.sweep(tmp_path, sweep, curves, {"train_seed": 7})
+    assert (len(study.runs), verdicts.verdict(study)) == (2, "inconclusive")
+
+
+def test_results_measured_afterwards_are_metrics_like_any_other(tmp_path):
+    def curves(config):
+        norm = 10 * config.data.p_bursty + config.seed / 8
+        evaluated = [None, None, 0.5, None, 0.6]
+        return {
+            "train/loss": evaluated,
+            "icl/accuracy": evaluated,
+            "icl/copied_queries": [None, None, 0.25, None, None],
+            "weight_norm": [0, 0, None, norm, norm + 1],
+        }
+
+    sweep = sweeps.grid({"data.p_bursty": (1.0, 0.0)}, checks=[Check("weight_norm", "1", "0")])
+    changes = {"eval_every": 5, "checkpoint_every": 3}
+    invented.sweep(tmp_path, sweep, curves, changes, steps=[0, 3, 5, 9, 10])
+    assert "s: reproduced" in page.write(tmp_path)
+    frame = emergent_icl.table(tmp_path).query("seed == 0 and `data.p_bursty` == 1")
+    np.testing.assert_equal(frame["weight_norm"].to_numpy(), [0, 0, np.nan, 10, 11])
+    np.testing.assert_equal(frame["icl/copied_queries"].to_numpy()[1:], [np.nan, 0.25, np.nan, 0])
+    assert (tmp_path / "report/s.final.csv").read_text().splitlines()[:5] == [
+        "point,seed,steps,state,metric,final,window_mean",
+        "0,0,10,finished,icl/accuracy,0.6,0.6",
+        "0,0,10,finished,weight_norm,1.0,0.5",
+        "0,1,10,finished,icl/accuracy,0.6,0.6",
+        "0,1,10,finished,weight_norm,1.125,0.625",
+    ]
+
+
+def test_a_report_shows_few_metrics_unless_told_which(tmp_path):
+    names = ["loss", "error", "error@naive", "spread"]
+    curves = {f"{name}/{measure}": 1 / 3 for name in ("waves", "ood") for measure in names}
+    invented.run(tmp_path / "run", invented.config(), curves)
+    assert studies.collect(tmp_path)[0].shown == ["waves/loss", "ood/loss"]
+    page.write(tmp_path, metrics=["ood/spread"])
+    lines = (tmp_path / "report/runs.final.csv").read_text().splitlines()
+    assert lines[1:] == ["runs,0,10,finished,ood/spread,0.3333,0.3333"]
+    with pytest.raises(emergent_icl.UserError, match="'ood/spred'. Did you mean ood/spread"):
+        page.write(tmp_path, metrics=["ood/spred"])
 
 
 def test_the_sampled_marginal_follows_the_config():

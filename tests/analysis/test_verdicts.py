@@ -7,7 +7,7 @@ import pytest
 from scipy import stats
 
 from emergent_icl import UserError
-from emergent_icl.analysis.report import verdicts
+from emergent_icl.analysis.report import intervals, verdicts
 from emergent_icl.training import sweeps
 from emergent_icl.training.sweeps import Check, Point, Sweep
 from tests import helpers
@@ -18,9 +18,9 @@ SWEEP = Sweep(POINTS, claim="High is higher.", checks=[Check("icl", "high", "low
 GROUP = [Point(point.label, point.changes, "search") for point in POINTS]
 
 
-def compared(root, check, curves, points=POINTS, **fields):
+def compared(root, check, curves, points=POINTS, seeds=3, **fields):
     curves = [{check.evaluator: curve} for curve in curves]
-    study = invented.sweep(root, Sweep(points, checks=[check], **fields), curves)
+    study = invented.sweep(root, Sweep(points, checks=[check], **fields), curves, seeds=seeds)
     return verdicts.comparisons(study)[0]
 
 
@@ -60,29 +60,30 @@ def test_a_check_on_the_seeds_that_did_not_diverge_is_open_with_the_count(tmp_pa
 
 
 def test_a_point_with_diverged_seeds_is_not_the_best_of_its_group(tmp_path):
-    sweep, lucky = Sweep(GROUP, checks=[Check("icl", "search", 0.7)]), [0.9, 0.9, "diverged"]
-    (check,) = verdicts.comparisons(invented.sweep(tmp_path / "a", sweep, lucky + [0.5] * 3))
+    sweep, lucky = Sweep(GROUP, checks=[Check("icl", "search", 0.7)]), [0.9] * 4 + ["diverged"]
+    study = invented.sweep(tmp_path / "a", sweep, lucky + [0.5] * 5, seeds=5)
+    (check,) = verdicts.comparisons(study)
     assert (check.higher.name, check.outcome) == ("low", "fails")
-    (check,) = verdicts.comparisons(invented.sweep(tmp_path / "b", sweep, lucky * 2))
-    assert check.outcome == "open" and "low: 1 of 3 diverged" in str(check.higher)
+    (check,) = verdicts.comparisons(invented.sweep(tmp_path / "b", sweep, lucky * 2, seeds=5))
+    assert check.outcome == "open" and "low: 1 of 5 diverged" in str(check.higher)
 
 
 def test_the_interval_is_welchs():
     high, low = [0.9, 0.7, 0.85], [0.5, 0.52, 0.49, 0.6]
-    found = verdicts.Comparison("icl", verdicts.Side("", high), verdicts.Side("", low), 0)
+    found = verdicts.Comparison("icl", [verdicts.Side("", high)], [verdicts.Side("", low)], 0)
     expected = stats.ttest_ind(high, low, equal_var=False).confidence_interval(0.9)
     assert found.interval == pytest.approx(tuple(expected))
 
 
 def test_a_group_is_its_best_point_and_a_fixed_accuracy_needs_no_margin(tmp_path):
     sweep = Sweep(GROUP, checks=[Check("icl", "search", 0.78), Check("icl", 0.6, "search")])
-    study = invented.sweep(tmp_path, sweep, [0.5, 0.5, 0.5, 0.8, 0.801, 0.802])
+    study = invented.sweep(tmp_path, sweep, [0.5] * 6 + [0.8, 0.801, 0.802] * 2, seeds=6)
     found = [(check.higher.name, check.outcome) for check in verdicts.comparisons(study)]
     assert found == [("low", "holds"), ("0.6", "fails")]
 
 
 def test_the_best_loss_of_a_group_is_the_lowest(tmp_path):
-    found = compared(tmp_path, Check("icl/loss", "search", 1.0), [3.0] * 3 + [0.2] * 3, GROUP)
+    found = compared(tmp_path, Check("icl/loss", "search", 1.0), [3.0] * 6 + [0.2] * 6, GROUP, 6)
     assert (found.higher.name, found.outcome) == ("low", "fails")
 
 
@@ -133,9 +134,43 @@ def test_a_censored_run_decides_only_what_it_can(tmp_path, steps, outcome):
 
 
 def test_runs_that_all_start_beyond_the_level_are_not_slow(tmp_path):
-    assert (
-        compared(tmp_path, Check("icl/loss", "high", 5, reaches=0.25), [0.1] * 6).outcome == "open"
-    )
+    check = Check("icl/loss", "high", 5, reaches=0.25)
+    assert compared(tmp_path, check, [0.1] * 10, seeds=5).outcome == "open"
+
+
+@pytest.mark.parametrize("sides", [("high", 0.75), (0.95, "high"), (0.75, "high")])
+def test_four_seeds_decide_nothing_against_a_fixed_number(tmp_path, sides):
+    check = Check("icl", *sides)
+    few = compared(tmp_path / "a", check, [0.9] * 4, POINTS[:1], seeds=4)
+    assert (few.outcome, few.remark) == ("open", "needs 5 seeds against a fixed number")
+    enough = compared(tmp_path / "b", check, [0.9] * 5, POINTS[:1], seeds=5)
+    assert (enough.outcome, enough.remark) == ("fails" if sides[0] == 0.75 else "holds", "")
+
+
+def test_a_group_with_a_point_that_was_not_measured_is_open(tmp_path):
+    sweep = Sweep(GROUP, checks=[Check("icl", 0.6, "search")])
+    study = invented.sweep(tmp_path, sweep, [0.5] * 5 + [{"iwl/accuracy": 0.1}] * 5, seeds=5)
+    assert verdicts.comparisons(study)[0].outcome == "open"
+
+
+@pytest.mark.parametrize("best_is_highest", [True, False])
+def test_choosing_the_best_of_five_points_does_not_add_false_verdicts(best_is_highest):
+    wrong = []
+    for draw in np.random.default_rng(0).normal(size=(1_000, 6, 5)):
+        single, *group = map(intervals.Sample, draw)
+        low, high = intervals.between_best(group, [single], best_is_highest)
+        wrong.append([low > 0, high < 0])
+    assert 0.02 < np.mean(wrong, axis=0).max() < 0.06
+
+
+@pytest.mark.parametrize("seeds", range(2, 10))
+def test_seeds_that_learn_or_not_seldom_beat_a_number_between_the_two(seeds):
+    rate = 0.0
+    for learned in range(seeds + 1):
+        sample = intervals.Sample([1.0] * learned + [0.5] * (seeds - learned))
+        low, _ = intervals.between_best([sample], [intervals.Sample([0.75], fixed=True)])
+        rate += (low > 0) * stats.binom.pmf(learned, seeds, 0.5)
+    assert rate <= 0.05 and (rate > 0) == (seeds >= 5)
 
 
 @pytest.mark.parametrize(("key", "outcome"), [("data.shots", "open"), ("data.split_seed", "holds")])

@@ -1,3 +1,5 @@
+import tracemalloc
+
 import numpy as np
 import pytest
 
@@ -25,6 +27,35 @@ def test_the_pool_is_zipfian_and_fresh_tasks_are_outside_it():
     assert noise.std() == pytest.approx(0.3, rel=0.01)
     fresh = common.drawn(task, "fresh", 20_000)
     assert fresh.y.var() == pytest.approx(4 + 0.3**2, rel=0.03) and np.isnan(fresh.rank).all()
+
+
+@pytest.mark.parametrize(("points", "dimensions"), [(6, 40), (40, 12), (40, 3)])
+@pytest.mark.parametrize("variance", [1e-9, 0.25])
+def test_ridge_is_exact_at_any_shape(points, dimensions, variance, monkeypatch):
+    monkeypatch.setattr(regression, "_MAX_RIDGE_VALUES", 500)
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(5, points, dimensions))
+    y = (x @ rng.normal(size=dimensions)) + rng.normal(0, variance**0.5, x.shape[:2])
+    predicted = regression.ridge(x, y, variance)
+    for row, place in np.ndindex(y.shape):
+        padded = np.vstack([x[row, :place], variance**0.5 * np.eye(dimensions)])
+        weights = np.linalg.lstsq(padded, np.pad(y[row, :place], (0, dimensions)), rcond=None)[0]
+        assert predicted[row, place] == pytest.approx(weights @ x[row, place], abs=1e-4)
+
+
+def test_ridge_in_many_dimensions_needs_little_memory():
+    x = np.random.default_rng(0).normal(size=(500, 21, 256)).astype(np.float32)
+    tracemalloc.start()
+    regression.ridge(x, x[..., 0], 0.25)
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 30e6  # A matrix of 256 by 256 for each sequence would be 262 MB.
+
+
+def test_a_pool_too_large_to_weigh_is_refused_by_its_setting():
+    task = common.task("regression", tasks=10_000_000)
+    with pytest.raises(emergent_icl.UserError, match="data.tasks=10000000 is too many"):
+        common.drawn(task, "fresh", 2_000)
 
 
 def test_each_predictor_is_exact_and_sees_only_the_points_before(monkeypatch):

@@ -1,103 +1,127 @@
 """A study's learning curves: a line for each run, as it ran or aligned at its transition."""
 
 import functools
-import itertools
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import numpy as np
 from matplotlib.axes import Axes
 
 from emergent_icl import plots
-from emergent_icl.analysis.report import crossings, layout, marks, words
+from emergent_icl.analysis.report import crossings, layout, lines, marks, words
 from emergent_icl.analysis.report.layout import Axis
-from emergent_icl.analysis.report.studies import Pool, Study
+from emergent_icl.analysis.report.lines import Lines
+from emergent_icl.analysis.report.pooling import SeedPool
+from emergent_icl.analysis.report.sheets import Panel, Sheet
+from emergent_icl.analysis.report.studies import Study
 
-Lines = Sequence[tuple[Pool, marks.Look]]  # Each pool of a panel, and its look.
-_MOST_FACETS = 12
-
-
-def draw(study: Study) -> plots.Figure | None:
-    """Returns a panel for each metric shown, or None if there is nothing, or too much, to draw."""
-    return _figure(study, study.shown, _as_run)
+_MOST_FACETS = 12  # A study with more rows of curves than this gets no figure of them.
 
 
-def aligned(study: Study) -> plots.Figure | None:
-    """The same for the metrics in which two runs or more have a transition."""
+class _Arrangement(NamedTuple):
+    """How a study's points are divided into colours and rows."""
+
+    pools: Sequence[SeedPool]
+    names: dict[str, str]  # By a point's label, the name of its colour.
+    legend_title: str
+    in_order: bool  # Whether the names are rising numbers.
+    rows: Sequence[Axis]  # Each combination of these settings has a row of panels.
+
+
+def draw(study: Study) -> Sheet:
+    """Returns a panel of curves for each metric that the study shows."""
+    return _sheet(study, study.shown, _as_run)
+
+
+def aligned(study: Study) -> Sheet:
+    """Returns a panel of aligned curves for each metric in which two runs have a transition."""
     keys = [key for key in study.shown if len(crossings.transitions(study, key)) > 1]
-    return _figure(study, keys, _aligned)
+    return _sheet(study, keys, _aligned)
 
 
-def _figure(study: Study, keys: Sequence[str], panel: Callable[..., None]) -> plots.Figure | None:
-    grid, pools, title = layout.grid(study), layout.ordered(study), layout.axis_label(study)
-    by, in_order = grid[1:], layout.numeric_axis(study) is not None
-    names = {p.label: words.noted(p.point.group or p.point.label, p.variant) for p in pools}
-    if by:
-        pools, title = sorted(pools, key=grid[0].index), plots.setting(grid[0].key)
-        names = {pool.label: words.value(pool.values.get(grid[0].key)) for pool in pools}
-        in_order = grid[0].numeric
-    elif facet := study.sweep.facet:
-        # A line has the name of the first point that differs from it in the facet alone.
-        by, others = [Axis.of(facet, pools)], [key for key in study.varied if key != facet]
-        firsts: dict[Any, str] = {}
-        for pool in pools:
-            rest = (pool.variant, *map(pool.values.get, others))
-            names[pool.label] = firsts.setdefault(rest, names[pool.label])
-    facets, styles = layout.facets(pools, by), layout.styles(names.values(), in_order)
+def _sheet(
+    study: Study, keys: Sequence[str], draw_panel: Callable[[Study, Lines, Axes, str], None]
+) -> Sheet:
+    arrangement = _arrange(study)
+    facets = layout.facets(arrangement.pools, arrangement.rows)
     if len(facets) > _MOST_FACETS:
-        return None
+        return Sheet(study)
+    styles = layout.styles(arrangement.names.values(), arrangement.in_order)
+    blocks = []
+    for heading, pools in facets.items():
+        styled = [(pool, styles[arrangement.names[pool.label]]) for pool in pools]
+        panel = functools.partial(draw_panel, study, styled)
+        blocks.append([Panel(key, panel, heading) for key in keys])
+    legend = [*styles.values(), *marks.references(study, keys).values()]
+    return Sheet(study, blocks, legend, arrangement.legend_title if "label" in legend[0] else "")
+
+
+def _arrange(study: Study) -> _Arrangement:
+    grid = layout.grid(study)
+    if len(grid) > 1:  # The first setting has the colours, and the others have rows.
+        first, *others = grid
+        pools = sorted(study.pools, key=first.index)
+        names = {pool.label: first.label(pool) for pool in pools}
+        return _Arrangement(pools, names, words.setting(first.key), first.numeric, others)
+    pools = layout.ordered(study)
+    names = {
+        pool.label: words.noted(pool.point.group or pool.point.label, pool.variant)
+        for pool in pools
+    }
     rows = []
-    for heading, some in facets.items():
-        lines = [(pool, styles[names[pool.label]]) for pool in some]
-        rows.append((heading, functools.partial(panel, study, lines)))
-    looks = [*styles.values(), *marks.references(study, keys).values()]
-    return marks.figure(study, keys, rows, (), looks, title if "label" in looks[0] else "")
+    facet = study.sweep.facet
+    if facet:  # Points that differ only in the facet share the colour and name of the first.
+        rows.append(Axis.of(facet, pools))
+        first_names: dict[tuple[object, ...], str] = {}
+        for pool in pools:
+            rest = (pool.variant, *(pool.values.get(key) for key in study.varied if key != facet))
+            names[pool.label] = first_names.setdefault(rest, names[pool.label])
+    in_order = layout.numeric_axis(study) is not None
+    return _Arrangement(pools, names, layout.axis_label(study), in_order, rows)
 
 
-def _as_run(study: Study, lines: Lines, ax: Axes, key: str) -> None:
-    unit, runs = study.sweep.time, [run for pool, _ in lines for run in pool.having(key)]
-    _curves(study, lines, ax, key, {run.folder: 0 for run in runs})
-    times = [run.time(run.curves[key][0], unit) for run in runs]
-    log = study.sweep.log_time or any(map(plots.is_geometric, times))
-    plots.step_axis(ax, np.concatenate(times) if times and log else ())
-    ax.set_xlabel("Training step" if unit == "steps" else "Training sequences")
-    stages = [(run, stage[0]) for run in runs for stage in run.values["stages"]]
-    plots.mark_stages(ax, [run.time(s, unit) for run, s in stages if s < run.rows[-1]["step"]])
-    for crossing in (crossing for crossing in crossings.checked(study) if crossing.key == key):
-        ax.axhline(crossing.level, color="0.6", linestyle=":", linewidth=0.8, zorder=0)
-        for pool, look in lines:
-            seen = list(map(crossing.time, pool.having(key)))
-            ax.plot(seen, [crossing.level] * len(seen), "|", color=look["color"], markersize=9)
-    published = {(study.published(pool, key), look["color"]) for pool, look in lines}
-    drawn: list[float] = []  # Values that would hide each other stand side by side.
-    for value, color in sorted(pair for pair in published if not math.isnan(pair[0])):
-        place = 1.04 + 0.04 * sum(abs(value - other) < 0.03 for other in drawn)
-        ax.plot(place, value, color=color, transform=ax.get_yaxis_transform(), **marks.PUBLISHED)
-        drawn.append(value)
+def _as_run(study: Study, styled: Lines, ax: Axes, key: str) -> None:
+    lines.draw(ax, study, key, styled)
+    lines.time_axis(ax, study, key, styled)
+    notes = {pool.label: marks.notes(study, key, pool, len(pool.having(key))) for pool, _ in styled}
+    marks.footnote(ax, notes)
+    for crossing in crossings.checked(study):
+        if crossing.key == key:
+            _mark_crossing(ax, crossing, styled)
+    _mark_published(ax, study, key, styled)
 
 
-def _aligned(study: Study, lines: Lines, ax: Axes, key: str) -> None:
-    _curves(study, lines, ax, key, crossings.transitions(study, key))
+def _aligned(study: Study, styled: Lines, ax: Axes, key: str) -> None:
+    transitions = crossings.transitions(study, key)
+    lines.draw(ax, study, key, styled, origins=transitions)
+    notes = {}
+    for pool, _ in styled:
+        runs = pool.having(key)
+        notes[pool.label] = marks.notes(study, key, pool, len(runs))
+        left_out = sum(run.folder not in transitions for run in runs)
+        if left_out:
+            notes[pool.label].append(f"{left_out} of {len(pool.runs)} without a transition")
+    marks.footnote(ax, notes)
     plots.step_axis(ax)
     ax.autoscale(axis="x")
     ax.set_xlabel(f"{study.sweep.time.capitalize()} since the transition")
     ax.axvline(0, color="0.8", linewidth=0.8, zorder=0)
 
 
-def _curves(study: Study, lines: Lines, ax: Axes, key: str, origins: Mapping[str, float]) -> None:
-    """Draws each run that has an origin in time, with its own references and chance."""
-    references, notes = marks.references(study, [key]), {}
-    for pool, look in lines:
-        runs = [run for run in pool.having(key) if run.folder in origins]
-        looks = {name: dashed | {"color": look["color"]} for name, dashed in references.items()}
-        for run, (name, own) in itertools.product(runs, {key: look, **looks}.items()):
-            if name in run.curves:
-                times = run.time(run.curves[name][0], study.sweep.time) - origins[run.folder]
-                plots.curve(ax, times, run.curves[name][1], **own)
-        notes[pool.label] = marks.notes(study, key, pool, len(pool.having(key)))
-        if left := len(pool.having(key)) - len(runs):
-            notes[pool.label].append(f"{left} of {len(pool.runs)} without a transition")
-    for level in marks.chances([pool for pool, _ in lines], key):
-        ax.axhline(level, **plots.CHANCE)
-    marks.footnote(ax, notes)
+def _mark_crossing(ax: Axes, crossing: crossings.Crossing, styled: Lines) -> None:
+    """Draws the level that a check names, with a tick where each run first crosses it."""
+    ax.axhline(crossing.level, color="0.6", linestyle=":", linewidth=0.8, zorder=0)
+    for pool, style in styled:
+        times = [crossing.time(run) for run in pool.having(crossing.key)]
+        ax.plot(times, [crossing.level] * len(times), "|", color=style["color"], markersize=7)
+
+
+def _mark_published(ax: Axes, study: Study, key: str, styled: Lines) -> None:
+    """Draws published values to the right of the panel. Close values stand side by side."""
+    published = {(study.published(pool, key), style["color"]) for pool, style in styled}
+    drawn: list[float] = []
+    for value, color in sorted(pair for pair in published if not math.isnan(pair[0])):
+        neighbours = sum(abs(value - other) < 0.04 for other in drawn)
+        place = 1.05 + 0.05 * neighbours
+        ax.plot(place, value, color=color, transform=ax.get_yaxis_transform(), **marks.PUBLISHED)
+        drawn.append(value)

@@ -1,30 +1,31 @@
 """Frequency against rank: of the classes that training samples, and of a text's words."""
 
 import collections
-from typing import Any
 
 import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl import plots, settings
-from emergent_icl.analysis.report import layout, marks
-from emergent_icl.analysis.report.studies import Pool, Study
+from emergent_icl.analysis.report import layout, sheets
+from emergent_icl.analysis.report.pooling import SeedPool
+from emergent_icl.analysis.report.studies import Study
 from emergent_icl.data import classes, corpus, sampling
 from emergent_icl.data.dataset import Dataset
 from emergent_icl.errors import UserError, require
 from emergent_icl.storage import files
 
-_ITEMS = 500_000
-_MOST_MARGINALS = 16
+_ITEMS = 500_000  # How many items are drawn to estimate the classes' frequencies.
+_MOST_MARGINALS = 16  # With more different samplers than this, there is no figure.
 
 
 def sampled_marginal(config: ConfigDict) -> np.ndarray:
     """Returns each training class's share of the items that the sampler draws, by rank."""
     # Which classes are drawn does not depend on what they look like, so no data is read.
-    task, rng = Dataset.blank(config.data).sampler, np.random.default_rng(config.seed)
-    drawn = sampling.training_sequences(rng, task, _ITEMS // task.length).classes
-    counts = np.bincount(drawn.ravel(), minlength=len(task.classes.label))
-    return np.asarray(counts)[task.classes.training] / np.sum(counts)
+    sampler = Dataset.blank(config.data).sampler
+    rng = np.random.default_rng(config.seed)
+    drawn = sampling.training_sequences(rng, sampler, _ITEMS // sampler.length).classes
+    counts = np.bincount(drawn.ravel(), minlength=len(sampler.classes.label))
+    return np.asarray(counts)[sampler.classes.training] / np.sum(counts)
 
 
 def read_corpus(given: files.PathLike) -> list[int]:
@@ -37,40 +38,41 @@ def read_corpus(given: files.PathLike) -> list[int]:
 
 
 def plot_marginals(study: Study) -> plots.Figure | None:
-    """The paper's Figure 6a, for a study of classes that has some skew."""
+    """Draws the paper's Figure 6a. Returns None unless some point has skewed classes."""
     if not any(pool.values.get("data.zipf_exponent") for pool in study.pools):
         return None
     pools = [pool for pool in layout.ordered(study) if _can_be_sampled(pool)]
-    # Points that sample alike, such as those of a search, share the first one's dots.
-    alike: dict[Any, Pool] = {}
+    # Points with the same `data` settings, such as those of a search, are drawn once.
+    distinct: dict[tuple[object, ...], SeedPool] = {}
     for pool in pools:
-        alike.setdefault(tuple(v for k, v in pool.values.items() if k.startswith("data.")), pool)
-    if not 0 < len(alike) <= _MOST_MARGINALS:
+        data = tuple(value for key, value in pool.values.items() if key.startswith("data."))
+        distinct.setdefault(data, pool)
+    if not 0 < len(distinct) <= _MOST_MARGINALS:
         return None
-    figure, ((ax,),) = plots.panels(1, 1, width=5.2, height=3.4)
-    styles = layout.styles(
-        (p.label for p in alike.values()), layout.numeric_axis(study) is not None
-    )
-    for pool, style in zip(alike.values(), styles.values()):
+    figure, ((ax,),) = sheets.panels(1, 1, width=3.6, height=2.4)
+    labels = [pool.label for pool in distinct.values()]
+    styles = layout.styles(labels, in_order=layout.numeric_axis(study) is not None)
+    for pool, style in zip(distinct.values(), styles.values()):
         shares = sampled_marginal(settings.restored(pool.values))
         # Rare classes are drawn a few times or never, so ranks are averaged in widening bins.
         starts = np.unique(np.geomspace(1, len(shares) + 1, 40).round().astype(int))
         means = np.add.reduceat(shares, starts[:-1] - 1) / np.diff(starts)
-        ranks, seen = np.sqrt(starts[:-1] * (starts[1:] - 1)), means > 0
+        ranks = np.sqrt(starts[:-1] * (starts[1:] - 1))
+        seen = means > 0
         dots = {"marker": style.get("marker") or "o", "markevery": None, "linestyle": ""}
-        ax.loglog(ranks[seen], means[seen], markersize=3, **style | dots)
+        ax.loglog(ranks[seen], means[seen], **style | dots | {"markersize": 2})
         law = classes.zipf(len(shares), pool.values["data.zipf_exponent"])
-        ax.loglog([1, len(law)], law[[0, -1]], color=style["color"], linewidth=0.8)
+        ax.loglog([1, len(law)], law[[0, -1]], color=style["color"], linewidth=0.6)
     ax.minorticks_off()
     ax.set(xlabel="Class rank", ylabel="Share of training items", ylim=(1e-9, 2))
-    ax.set_title("Sampled marginals (dots) and Zipf's law (lines)", fontsize=10)
-    if len(alike) > 1:
-        marks.legend(figure, styles.values(), layout.axis_label(study))
+    ax.set_title("Sampled marginals (dots) and Zipf's law (lines)", fontsize=sheets.FONT)
+    if len(distinct) > 1:
+        sheets.legend(figure, styles.values(), layout.axis_label(study))
     return figure
 
 
-def _can_be_sampled(pool: Pool) -> bool:
-    """Whether training draws classes with no kind of the user's, whose file may not be at hand."""
+def _can_be_sampled(pool: SeedPool) -> bool:
+    """False for a task without classes, and for a user's kind of sequence that is not loaded."""
     if not any("training_labels" in run.record.get("data", {}) for run in pool.runs):
         return False
     try:
@@ -81,12 +83,12 @@ def _can_be_sampled(pool: Pool) -> bool:
 
 
 def plot_corpus(counts: list[int], name: str) -> plots.Figure:
-    """The paper's Figure 6b."""
-    figure, ((ax,),) = plots.panels(1, 1, width=4.4, height=3.4)
+    """Draws the paper's Figure 6b, from the word counts of the text called `name`."""
+    figure, ((ax,),) = sheets.panels(1, 1, width=3.25, height=2.4)
     ranks = np.arange(1, len(counts) + 1)
     ax.loglog(ranks, np.divide(counts, sum(counts)), color=plots.COLORS[0], label="Words")
     ax.loglog(ranks, classes.zipf(len(counts), 1), "--", color="0.45", label="Zipf exponent 1")
     ax.set(xlabel="Word rank", ylabel="Share of the text")
-    ax.set_title(plots.plain(f"{sum(counts):,} words of {name}", 44), fontsize=10)
-    ax.legend(frameon=False, fontsize=9)
+    ax.set_title(plots.plain(f"{sum(counts):,} words of {name}", 44), fontsize=sheets.FONT)
+    ax.legend(frameon=False, fontsize=sheets.SMALL_FONT)
     return figure

@@ -1,115 +1,76 @@
-"""What every figure of a study has: panels of metrics, reference predictors, notes and a legend."""
+"""What a panel shows beside the model's scores: chance, references, published values and notes."""
 
 import collections
 import math
 import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 
 from emergent_icl import plots
-from emergent_icl.analysis.report import layout, words
-from emergent_icl.analysis.report.studies import Pool, Study
+from emergent_icl.analysis.report import words
+from emergent_icl.analysis.report.pooling import SeedPool
+from emergent_icl.analysis.report.studies import Study
+from emergent_icl.tasks import measures
 
-Look = dict[str, Any]
-PUBLISHED: Look = {
+PUBLISHED: plots.Style = {
     "marker": "D",
     "linestyle": "",
-    "markersize": 5.5,
+    "markersize": 4,
     "markerfacecolor": "white",
-    "markeredgewidth": 1.4,
+    "markeredgewidth": 1,
     "clip_on": False,
     "zorder": 4,
 }
-_REFERENCE: Look = {"color": "0.3", "ls": "-.", "lw": 0.8, "markevery": 0.2, "clip_on": False}
+_REFERENCE: plots.Style = {
+    "color": "0.3",
+    "linestyle": "-.",
+    "linewidth": 0.6,
+    "markersize": 3,
+    "markevery": 0.2,
+}
+_REFERENCE_MARKERS = "x+*v^s"
 
 
-def figure(
-    study: Study,
-    keys: Sequence[str],
-    rows: Sequence[tuple[str, Callable[[Axes, str], None]]],
-    size: Sequence[float] = (),
-    looks: Iterable[Look] = (),
-    title: str = "",
-) -> plots.Figure | None:
-    """Has a panel for each metric in each row, which is a heading and a function that draws one."""
-    if not keys:
-        return None
-    shape = (1, len(rows)) if len(keys) == 1 else (len(rows), len(keys))  # No single column.
-    made, axes = plots.blocks(*shape, *size)
-    blocks = axes.reshape(len(rows), len(keys))
-    for block, (heading, draw) in zip(blocks, rows):
-        for ax, key in zip(block, keys):
-            ax.set_title(words.title(key, heading), fontsize=10)
-            ax.set_ylabel(words.measure(key))
-            if words.is_accuracy(key):
-                ax.set_ylim(-0.03, 1.03)
-            draw(ax, key)
-    marked = any(line.get_marker() == "D" for ax in made.axes for line in ax.lines)
-    credit = f"◇ Published: {study.sweep.source}" if marked and study.sweep.published else ""
-    legend(made, looks, title, credit)
-    heading = f"{layout.heading(study)}\n{study.departed}".strip()
-    heading = plots.plain(heading, int(10.5 * made.get_figwidth()))
-    made.suptitle(heading, fontsize=11)
-    made.set_figheight(made.get_figheight() + 0.2 * heading.count("\n"))
-    return made
-
-
-def chances(pools: Sequence[Pool], key: str) -> list[float]:
-    """Each run's own level, as finely as a figure can tell them apart."""
+def chances(pools: Sequence[SeedPool], key: str) -> list[float]:
+    """Returns the runs' levels of chance, leaving out those too close for a figure to show."""
     levels = {run.chance(key) for pool in pools for run in pool.having(key)}
     return list({round(level, 3): level for level in levels if not math.isnan(level)}.values())
 
 
-def references(study: Study, keys: Sequence[str]) -> dict[str, Look]:
-    """Returns the look of each `KEY@NAME`. Each name has its own marker."""
-    found = dict.fromkeys(key for run in study.runs for key in run.curves if "@" in key)
-    names, looks = list(dict.fromkeys(key.partition("@")[2] for key in found)), {}
-    for key, _, name in (key.partition("@") for key in found):
-        if key in keys:
-            marker, label = "x+*v^s"[names.index(name) % 6], plots.plain(f"Reference: {name}")
-            looks[f"{key}@{name}"] = _REFERENCE | {"marker": marker, "label": label}
-    return looks
+def references(study: Study, keys: Sequence[str]) -> dict[str, plots.Style]:
+    """Returns the style of each reference for these metrics, by the reference's own key."""
+    markers: dict[str, str] = {}  # A predictor has the same marker in every panel.
+    styles = {}
+    for key, metric in study.metrics.items():
+        if not metric.reference_for:
+            continue
+        name = metric.measure.label or metric.name
+        markers.setdefault(name, _REFERENCE_MARKERS[len(markers) % len(_REFERENCE_MARKERS)])
+        if metric.reference_for in keys:
+            label = plots.plain(f"Reference: {name}")
+            styles[key] = _REFERENCE | {"marker": markers[name], "label": label}
+    return styles
 
 
-def notes(study: Study, key: str, pool: Pool, seeds: int) -> list[str]:
-    """What to know about a number that rests on so many seeds."""
-    found = [words.copies(pool.copies(key)), pool.diverged]
+def notes(study: Study, key: str, pool: SeedPool, seeds: int) -> list[str]:
+    """Returns the caveats of a point's metric, when it is drawn from this many seeds."""
+    found = [measures.copies_note(pool.copies(key)), pool.diverged]
     if seeds < study.seeds and not pool.diverged:
         found.append({0: "no result", 1: "1 seed"}.get(seeds, f"{seeds} seeds"))
     return [note for note in found if note]
 
 
-def footnote(ax: Axes, notes: Mapping[str, Sequence[str]]) -> None:
-    """Writes each note under a panel once, with the points that it is true of, unless of all."""
-    names = collections.defaultdict(list)
-    for name, own in notes.items():
+def footnote(ax: Axes, notes_by_point: Mapping[str, Sequence[str]]) -> None:
+    """Writes each note once under a panel. Unless it is true of all points, it names them."""
+    points_by_note = collections.defaultdict(list)
+    for point, own in notes_by_point.items():
         for note in own:
-            names[note].append(words.label(name).replace(" ", "\N{NO-BREAK SPACE}"))
+            points_by_note[note].append(words.label(point).replace(" ", "\N{NO-BREAK SPACE}"))
     lines = []
-    for note, some in names.items():
-        line = note if len(some) == len(notes) else f"{note} at {'; '.join(some)}"
-        lines += textwrap.wrap(line, 46, max_lines=3, placeholder=" ...")
+    for note, points in points_by_note.items():
+        line = note if len(points) == len(notes_by_point) else f"{note} at {'; '.join(points)}"
+        lines += textwrap.wrap(line, 36, max_lines=3, placeholder=" ...")
     if lines:
-        below: Look = {"xycoords": ax.xaxis.label, "ha": "center", "va": "top"}
-        ax.annotate(plots.plain("\n".join(lines)), (0.5, -0.3), size=8, color="0.25", **below)
-
-
-def legend(figure: plots.Figure, looks: Iterable[Look], title: str, credit: str = "") -> None:
-    """Names each look that has a label, below the panels, and makes room for itself."""
-    handles = {look["label"]: Line2D([], [], **look) for look in looks if "label" in look}
-    labels, title = list(handles), f"{credit}\n{title}".strip()
-    if not labels and not title:
-        return
-    inches = (9 + max(map(len, labels), default=0)) / 13
-    figure.set_figwidth(max(figure.get_figwidth(), inches))
-    columns = int(figure.get_figwidth() // inches)
-    title = plots.plain(title, int(14 * figure.get_figwidth()))
-    rows = math.ceil(len(labels) / columns) + title.count("\n")
-    figure.set_figheight(figure.get_figheight() + 0.2 * rows)
-    look = {"frameon": False, "fontsize": 9, "title_fontsize": 8.5, "handlelength": 3}
-    box = figure.legend(handles.values(), labels, loc="outside lower center", ncols=columns, **look)
-    box.set_title(title)
-    box.get_title().set_multialignment("center")
+        below: plots.Style = {"xycoords": ax.xaxis.label, "ha": "center", "va": "top"}
+        ax.annotate(plots.plain("\n".join(lines)), (0.5, -0.3), size=5.5, color="0.25", **below)

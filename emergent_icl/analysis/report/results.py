@@ -1,26 +1,43 @@
-"""What one run has measured so far, and each of its curves reduced to a few numbers."""
+"""One run's settings and curves, as a report reads them."""
 
 import dataclasses
 import functools
 import json
 import math
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
+from ml_collections import ConfigDict
 
 from emergent_icl import settings
-from emergent_icl.analysis.report import words
 from emergent_icl.runs import directory
 from emergent_icl.runs.checkpoints import Row
 from emergent_icl.runs.directory import Record, RunDir
+from emergent_icl.tasks import measures
+from emergent_icl.training.timetable import Timetable
 
 Values = Mapping[str, Any]  # Settings by dotted key.
+Steps = TypeVar("Steps", float, np.ndarray)
+
+
+class Curve(NamedTuple):
+    """The steps at which a metric was measured, in order, and its values there."""
+
+    steps: np.ndarray
+    values: np.ndarray
 
 
 @dataclasses.dataclass(frozen=True)
 class Result:
-    """One run, which has no record until it starts."""
+    """One run.
+
+    Attributes:
+      folder: Where it is, as the report names it.
+      values: Its settings.
+      rows: Its metrics. A row may lack any key but `step`.
+      record: Its run.json, which is empty until the run starts.
+    """
 
     folder: str
     values: Values
@@ -29,16 +46,10 @@ class Result:
 
     @functools.cached_property
     def state(self) -> str:
-        """New, started, diverged or finished."""
+        """One of `new`, `started`, `diverged` and `finished`."""
         if not self.record:
             return "new"
         return directory.state_of(self.record, self.rows, self.values["steps"])
-
-    @property
-    def seeds(self) -> tuple[int, ...]:
-        """Those of the first weights and of training, which make it one run or another."""
-        chosen = (self.values[key] for key in ("init_seed", "train_seed"))
-        return tuple(self.values["seed"] if seed < 0 else seed for seed in chosen)
 
     @property
     def fingerprint(self) -> str:
@@ -46,89 +57,109 @@ class Result:
 
     @property
     def data(self) -> str:
-        """Where its own data lay, and what that held."""
+        """Names its data: the path or source, and after `#` the start of the fingerprint."""
         facts = self.record.get("data", {})
         place = facts.get("path") or facts.get("source") or ""
         return f"{place} #{self.fingerprint[:8]}".strip() if self.fingerprint else place
 
     @functools.cached_property
-    def keys(self) -> list[str]:
-        return list(dict.fromkeys(key for row in self.rows for key in row if key != "step"))
+    def metrics(self) -> dict[str, measures.Metric]:
+        """What each key of its rows is."""
+        keys = (key for row in self.rows for key in row)
+        return measures.describe(keys, self.record.get("measures"))
 
     @functools.cached_property
-    def curves(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """For each metric that has a value, the steps at which it has one, and the values."""
-        steps, found = np.array([row["step"] for row in self.rows]), {}
-        for key in self.keys:
+    def curves(self) -> dict[str, Curve]:
+        """The curve of each metric that has a value."""
+        steps = np.array([row["step"] for row in self.rows])
+        curves = {}
+        for key in self.metrics:
             values = np.array([row.get(key) for row in self.rows], float)
-            if (measured := ~np.isnan(values)).any():
-                found[key] = steps[measured], values[measured]
-        return found
+            measured = ~np.isnan(values)
+            if measured.any():
+                curves[key] = Curve(steps[measured], values[measured])
+        return curves
 
-    def time(self, steps: Any, unit: str) -> Any:
-        """Converts steps to `steps` or `sequences`."""
+    def time(self, steps: Steps, unit: str) -> Steps:
+        """Converts steps to the unit `steps` or `sequences`."""
         return steps if unit == "steps" else steps * self.values["batch_size"]
 
     def chance(self, key: str) -> float:
-        """The accuracy of a guess that ignores the query, if it is known."""
-        level = self.record["chances"].get(words.evaluator(key)) if words.is_accuracy(key) else None
-        return math.nan if level is None else level
+        """Returns an accuracy's level of chance, or NaN if the metric has none."""
+        metric = self.metrics[key]
+        level = self.record["chances"].get(metric.evaluator)
+        return level if metric.measure.is_accuracy and level is not None else math.nan
 
     def copies(self, key: str) -> float:
-        """The share of the evaluator's queries that are an item of their own context."""
-        share = f"{words.evaluator(key)}/copied_queries"
-        return float(self.curves[share][1].max()) if share in self.curves else 0.0
+        """Returns the share of the evaluator's queries that repeat an item of their context."""
+        curve = self.curves.get(self.metrics[key].copies_key)
+        return float(curve.values.max()) if curve else 0.0
 
-    def window_mean(self, key: str) -> float:
-        """The mean over the last fifth of training, which only a finished run has."""
+    def untrained(self, key: str) -> float:
+        """Returns a metric's value for the run's first weights, or NaN if that was not measured."""
         steps, values = self.curves[key]
-        late = values[5 * steps > 4 * self.values["steps"]]
-        return float(late.mean()) if self.state == "finished" and len(late) else math.nan
+        if steps[0] == 0:
+            return float(values[0])
+        return self.record.get("untrained", {}).get(key, math.nan)
 
     def direction(self, key: str) -> float:
-        """1 if higher is better, and -1 if lower. Other metrics go by how training moves them."""
-        if key.endswith(("accuracy", "loss", "/kl")):
-            return 1 if key.endswith("accuracy") else -1
-        return np.sign(self.curves[key][1][-1] - self.curves[key][1][0])
+        """Returns 1 if higher is better and -1 if lower is, or else the sign of the change."""
+        better = self.metrics[key].measure.better
+        if better:
+            return 1 if better == "higher" else -1
+        values = self.curves[key].values
+        start = values[0] if math.isnan(self.untrained(key)) else self.untrained(key)
+        return np.sign(values[-1] - start)
 
-    def halfway(self, key: str) -> tuple[float, str]:
-        """Returns the level at which a metric has emerged, and what it is or why there is none."""
-        if not math.isnan(self.chance(key)):
-            return (1 + self.chance(key)) / 2, "halfway from chance to 1"
-        if self.state != "finished":
-            return math.nan, "the run has not finished"
-        values = self.direction(key) * self.curves[key][1]
-        gain, setbacks = values.max() - values[0], np.diff(values, prepend=values[0]).clip(max=0)
-        if not gain > -10 * setbacks.mean():  # Noise, too, has a best value.
-            return math.nan, "no clear gain"
-        return self.direction(key) * (values[0] + gain / 2), "halfway from first to best"
-
-    def emergence(self, key: str) -> float:
-        """The step of the first evaluation that is halfway or beyond."""
+    def final(self, key: str) -> float:
+        """Returns the value at the last step of a finished run, and otherwise NaN."""
         steps, values = self.curves[key]
-        past = self.direction(key) * (values - self.halfway(key)[0]) >= 0
-        return next(iter(steps[past].tolist()), math.nan)
-
-    def summary(self, key: str) -> dict[str, Any]:
-        (steps, values), (level, rule) = self.curves[key], self.halfway(key)
         ended = self.state == "finished" and steps[-1] == self.values["steps"]
-        missed = math.isnan(self.emergence(key)) and not math.isnan(level)
-        return {
-            "chance": self.chance(key),
-            "last_step": steps[-1],
-            "final": values[-1] if ended else math.nan,
-            "window_mean": self.window_mean(key),
-            "peak": values.max(),
-            "peak_step": steps[values.argmax()],
-            "emergence_step": self.emergence(key),
-            "emergence": f"not {rule}" if missed else rule,
-            "lowest": values.min(),
-            "copied_queries": self.copies(key),
-        }
+        return float(values[-1]) if ended else math.nan
+
+    def window_mean(self, key: str) -> float:
+        """Returns the mean over the last fifth of a finished run, and otherwise NaN.
+
+        A run is evaluated and saved at its last step, so one that was extended has extra rows at
+        its former ends. Those are left out, which gives it the mean of an unbroken run.
+        """
+        if self.state != "finished":
+            return math.nan
+        in_window = self._late_evaluations
+        if key in self._measured_at_checkpoints:
+            in_window = in_window | self._late_checkpoints
+        steps, values = self.curves[key]
+        late = values[np.isin(steps, list(in_window))]
+        return float(late.mean()) if len(late) else math.nan
+
+    @functools.cached_property
+    def _late_evaluations(self) -> set[int]:
+        return set(filter(self._timetable.evaluates, self._late_steps))
+
+    @functools.cached_property
+    def _late_checkpoints(self) -> set[int]:
+        return set(filter(self._timetable.saves, self._late_steps))
+
+    @property
+    def _late_steps(self) -> list[int]:
+        """The steps of its rows in the last fifth of training."""
+        steps = (int(row["step"]) for row in self.rows)
+        return [step for step in steps if 5 * step > 4 * self.values["steps"]]
+
+    @functools.cached_property
+    def _timetable(self) -> Timetable:
+        top_level = {key: value for key, value in self.values.items() if "." not in key}
+        return Timetable(ConfigDict(top_level))
+
+    @functools.cached_property
+    def _measured_at_checkpoints(self) -> set[str]:
+        """The keys that have values at steps where training did not evaluate."""
+        rows = (row for row in self.rows if row["step"] and measures.TRAINING_LOSS not in row)
+        return {key for row in rows for key in row}
 
 
 def read(run: RunDir, folder: str) -> Result:
-    """Reads a run's text files, and none of its checkpoints."""
+    """Reads a run's text files, and none of its checkpoints. The report calls it `folder`."""
     record, saved = run.opened()
     seed = saved.pop("seed")
     values = {**_completed(json.dumps(saved)), **record.get("kept", {}), "seed": seed}
@@ -143,5 +174,5 @@ def differing(runs: Sequence[Result]) -> list[str]:
 
 @functools.lru_cache(maxsize=16)
 def _completed(config: str) -> Values:
-    """Making a config is slow, and a point's seeds share theirs."""
+    """Fills in a saved config's defaults. That is slow, so a point's seeds share the result."""
     return settings.flatten(settings.restored(json.loads(config)))

@@ -1,73 +1,43 @@
-"""Gathers runs into studies, and decides which of them are seeds of the same thing."""
+"""Gathers the runs in a directory into studies: one for each sweep, or one for separate runs."""
 
-import bisect
 import collections
 import dataclasses
 import functools
 import math
 import os
-from collections.abc import Sequence
-
-import numpy as np
+from collections.abc import Iterable, Sequence
 
 from emergent_icl import plots, settings
-from emergent_icl.analysis.report import results, words
+from emergent_icl.analysis.report import pooling, results, words
+from emergent_icl.analysis.report.pooling import SeedPool
 from emergent_icl.analysis.report.results import Result, Values
-from emergent_icl.errors import require, tell
-from emergent_icl.runs import curves, directory, identity
+from emergent_icl.errors import require, suggestion
+from emergent_icl.runs import directory, saved
 from emergent_icl.runs.directory import RunDir
 from emergent_icl.storage import files
+from emergent_icl.tasks import measures
 from emergent_icl.training.sweeping import manifests
 from emergent_icl.training.sweeps import Plan, Point, Sweep
 
-_DEEPEST = 8
-_STATES = ("finished", "diverged", "started", "new")
-
-
-@dataclasses.dataclass(frozen=True)
-class Pool:
-    """Runs that differ only in their seed. A `variant` names data or code that others lack."""
-
-    point: Point
-    runs: Sequence[Result]
-    variant: str = ""
-
-    @property
-    def label(self) -> str:
-        return words.noted(self.point.label, self.variant)
-
-    @property
-    def values(self) -> Values:
-        return self.runs[0].values
-
-    @property
-    def diverged(self) -> str:
-        count = sum(run.state == "diverged" for run in self.runs)
-        return f"{count} of {len(self.runs)} diverged" if count else ""
-
-    def having(self, key: str) -> list[Result]:
-        return [run for run in self.runs if key in run.curves]
-
-    def scores(self, key: str) -> list[float]:
-        """The mean over the last fifth of training, of each run that finished."""
-        means = (run.window_mean(key) for run in self.having(key))
-        return [mean for mean in means if not math.isnan(mean)]
-
-    def mean(self, key: str) -> float:
-        return float(np.mean(self.scores(key) or math.nan))
-
-    def copies(self, key: str) -> float:
-        return float(np.mean([run.copies(key) for run in self.having(key)] or 0))
+UNLISTED = "runs.unlisted"  # The study of runs that lie beside sweeps and belong to none.
+_DEEPEST = 8  # How many folders deep runs are looked for.
+_MOST_SHOWN = 4  # The most metrics that are drawn unasked.
 
 
 @dataclasses.dataclass(frozen=True)
 class Study:
-    """A sweep and its results. `varied` are the settings in which its points may differ."""
+    """A sweep and its results.
+
+    Attributes:
+      varied: The settings in which its points may differ.
+      requested: Metrics to show, in place of those that the sweep chooses.
+    """
 
     name: str
     sweep: Sweep
-    pools: Sequence[Pool]
+    pools: Sequence[SeedPool]
     varied: Sequence[str]
+    requested: Sequence[str] = ()
 
     @functools.cached_property
     def runs(self) -> list[Result]:
@@ -75,177 +45,184 @@ class Study:
 
     @functools.cached_property
     def seeds(self) -> int:
-        """How many runs a point has in full."""
+        """The number of runs of the point that has the most."""
         return max(len(pool.runs) for pool in self.pools)
 
     @property
     def states(self) -> str:
+        """Says how many runs are in each state."""
         counts = collections.Counter(run.state for run in self.runs)
         return ", ".join(f"{count} {state}" for state, count in sorted(counts.items()))
 
     @functools.cached_property
-    def shown(self) -> list[str]:
-        """The metrics to plot. A sweep that chooses none also shows all that are the user's own."""
-        asked = [*self.sweep.show, *(check.evaluator for check in self.sweep.checks)]
-        if tuple(self.sweep.show) == Sweep.show:
-            unasked = plots.TITLES.keys() - set(asked)
-            asked += [key for key in self.headlines if words.evaluator(key) not in unasked]
-        return self._measured(asked) or self.headlines or self._measured(["train/loss"])
+    def metrics(self) -> dict[str, measures.Metric]:
+        """Each metric that some run has measured."""
+        return {key: run.metrics[key] for run in self.runs for key in run.curves}
 
     @functools.cached_property
-    def headlines(self) -> list[str]:
-        keys = (key for run in self.runs for key in run.curves if curves.is_result(key, run.curves))
-        return [key for key in dict.fromkeys(keys) if "@" not in key]
+    def main_results(self) -> list[str]:
+        """The keys of the metrics that are neither details nor references."""
+        return [key for key, metric in self.metrics.items() if metric.is_result]
+
+    @functools.cached_property
+    def shown(self) -> list[str]:
+        """The keys of the metrics to draw."""
+        requested = self._measured(self.requested)
+        if requested:
+            return requested
+        shown = self._measured([*self.sweep.show, *(c.evaluator for c in self.sweep.checks)])
+        if not shown or tuple(self.sweep.show) == Sweep.show:
+            # The sweep has not chosen. Add a few, but not all of the paper's further evaluators.
+            leading = self._leading()
+            others = [key for key in leading if self.metrics[key].evaluator not in plots.TITLES]
+            unasked = [key for key in others if key not in shown]
+            shown += unasked[: max(0, _MOST_SHOWN - len(shown))]
+            shown = shown or leading[:_MOST_SHOWN]
+        return shown or self._measured([measures.TRAINING_LOSS])
 
     @property
     def departed(self) -> str:
         """Says why the sweep's claim is not judged, if its runs are not at the claim's settings."""
-        said = f"Departs from {self.sweep.recipe or 'its config'} in "
-        return said + ", ".join(self.sweep.departures) if self.sweep.departures else ""
+        if not self.sweep.departures:
+            return ""
+        recipe = self.sweep.recipe or "its config"
+        return f"Departs from {recipe} in {', '.join(self.sweep.departures)}"
 
-    def published(self, pool: Pool, key: str) -> float:
-        given = self.sweep.published
-        values = given.get(pool.point.label) or given.get(pool.point.group, {})
-        return values.get(key, values.get(words.short(key), math.nan))
+    def key(self, given: str) -> str:
+        """Returns the key of a metric that a user has named, such as `icl/accuracy` for `icl`."""
+        return measures.full_key(given, self.metrics)
 
-    def _measured(self, metrics: Sequence[str]) -> list[str]:
-        keys = dict.fromkeys(map(words.key, metrics))
-        return [key for key in keys if any(key in run.curves for run in self.runs)]
+    def published(self, pool: SeedPool, key: str) -> float:
+        """Returns the published value of a point's metric, or NaN if there is none."""
+        published = self.sweep.published
+        values = published.get(pool.point.label) or published.get(pool.point.group, {})
+        return {self.key(name): value for name, value in values.items()}.get(key, math.nan)
+
+    def _measured(self, names: Iterable[str]) -> list[str]:
+        keys = dict.fromkeys(map(self.key, names))
+        return [key for key in keys if key in self.metrics]
+
+    def _leading(self) -> list[str]:
+        """Returns each evaluator's first main result, and then those of the `metrics` setting."""
+        firsts: dict[str, str] = {}
+        for key in self.main_results:
+            firsts.setdefault(self.metrics[key].evaluator or key, key)
+        own = {name for run in self.runs for name in run.values["metrics"]}
+        of_own = [key for key in self.main_results if self.metrics[key].name in own]
+        return list(dict.fromkeys([*firsts.values(), *of_own]))
 
 
 def collect(workdir: files.PathLike) -> list[Study]:
-    """Reads a directory's sweeps. Without any, its runs together count as one."""
+    """Returns a study for each sweep in a directory. Without sweeps, its runs are one study."""
     root = files.as_path(workdir)
-    if plans := manifests.read_all(root):
-        listed = {str(root / member.folder) for plan in plans for member in plan.members}
-        found = (run for run in directory.find(root, _DEEPEST) if str(run.path) not in listed)
-        others = [results.read(run, os.path.relpath(run.path, root)) for run in found]
-        swept = [_of_plan(root, plan) for plan in plans]
-        return [*swept, of_runs(others, "runs.unlisted")] if others else swept
-    runs = [results.read(run, os.path.relpath(run.path, root)) for run in find(root)]
-    study = of_runs(runs, "run" if RunDir(root).exists() else "runs")
-    sweep = dataclasses.replace(study.sweep, title=root.name, show=study.headlines)
-    return [dataclasses.replace(study, sweep=sweep)]
+    plans = manifests.read_all(root)
+    if not plans:
+        runs = [results.read(run, os.path.relpath(run.path, root)) for run in _find(root)]
+        study = of_runs(runs, "run" if RunDir(root).exists() else "runs")
+        return [dataclasses.replace(study, sweep=dataclasses.replace(study.sweep, title=root.name))]
+    studies = [_of_plan(root, plan) for plan in plans]
+    listed = {str(root / member.folder) for plan in plans for member in plan.members}
+    unlisted = [run for run in directory.find(root, _DEEPEST) if str(run.path) not in listed]
+    if unlisted:
+        runs = [results.read(run, os.path.relpath(run.path, root)) for run in unlisted]
+        studies.append(of_runs(runs, UNLISTED))
+    return studies
 
 
-def find(root: files.Path) -> list[RunDir]:
-    found = {real_path(run.path): run for run in directory.find(root, _DEEPEST)}
+def read_runs(paths: Iterable[files.PathLike]) -> list[Result]:
+    """Reads runs, sweeps, folders and exported files. A run that is named twice is read once."""
+    runs = {}
+    for path in paths:
+        if is_file(path):
+            file = saved.open(path)
+            values = settings.flatten(file.config)
+            runs[_real_path(file.path)] = Result(str(path), values, file.metrics, file.record)
+        else:
+            for run in _find(files.as_path(path)):
+                runs[_real_path(run.path)] = results.read(run, str(run.path))
+    return list(runs.values())
+
+
+def is_file(path: files.PathLike) -> bool:
+    """Whether a path names one file of weights, and not a directory."""
+    if files.is_pretrained(path):
+        return True
+    return files.as_path(path).exists() and not files.as_path(path).is_dir()
+
+
+def of_runs(runs: Sequence[Result], name: str) -> Study:
+    """Makes a study of any runs. Those that have the same settings are one point."""
+    differing = results.differing(runs)
+    varied = [key for key in differing if key == "steps" or pooling.affects_results(key)]
+    by_settings = collections.defaultdict(list)
+    for run in runs:
+        by_settings[tuple(map(run.values.get, varied))].append(run)
+    pools = []
+    for values, seeds in by_settings.items():
+        changes = dict(zip(varied, values))
+        label = ", ".join(f"{key}={words.value(value)}" for key, value in changes.items())
+        pools += pooling.of_point(Point(label or name, changes), seeds)
+    sweep = Sweep([pool.point for pool in pools], axis=", ".join(varied))
+    return Study(name, sweep, pooling.labelled_by_data(pools, varied), varied)
+
+
+def require_measured(studies: Sequence[Study], name: str) -> None:
+    """Raises UserError unless some run has measured the metric that a user has named."""
+    known = dict.fromkeys(metric.short for study in studies for metric in study.metrics.values())
+    require(
+        any(study.key(name) in study.metrics for study in studies),
+        f"No run has measured {name!r}.{suggestion(str(name), known)} "
+        f"The runs have: {', '.join(known) or 'no metrics yet'}.",
+    )
+
+
+def _find(root: files.Path) -> list[RunDir]:
+    found = {_real_path(run.path): run for run in directory.find(root, _DEEPEST)}
     require(
         found, f"{root} is neither a run nor a sweep, nor holds any: {directory.contents(root)}."
     )
     return list(found.values())
 
 
-def real_path(path: files.Path) -> str:
+def _real_path(path: files.Path) -> str:
     return str(path) if files.is_remote(path) else os.path.realpath(path)
 
 
-def of_runs(runs: Sequence[Result], name: str) -> Study:
-    """Makes a point of the runs that have the same settings."""
-    varied = [key for key in results.differing(runs) if key == "steps" or not _is_idle(key)]
-    alike: dict[tuple, list[Result]] = {tuple(map(run.values.get, varied)): [] for run in runs}
-    # Of runs that repeat each other, the one that got furthest counts.
-    for run in sorted(runs, key=lambda run: (_STATES.index(run.state), -len(run.rows))):
-        seeds = alike[tuple(map(run.values.get, varied))]
-        twins = (other for other in seeds if other.seeds == run.seeds)
-        if twin := next((other for other in twins if _agree(other, run)), None):
-            tell(f"{run.folder} repeats {twin.folder}, seed and all, and is not counted again.")
-        else:
-            bisect.insort(seeds, run, key=lambda run: run.values["seed"])
-    pools = []
-    for values, seeds in alike.items():
-        label = ", ".join(f"{key}={words.value(value)}" for key, value in zip(varied, values))
-        pools += _pools(Point(label or name, dict(zip(varied, values))), seeds)
-    sweep = Sweep([pool.point for pool in pools], axis=", ".join(varied))
-    return Study(name, sweep, _told_apart(pools, varied), varied)
-
-
 def _of_plan(root: files.Path, plan: Plan) -> Study:
-    runs: dict[str, dict[object, Result]] = collections.defaultdict(dict)
-    planned = {}
+    runs = collections.defaultdict(list)
+    point_settings = {}
     for member in plan.members:
         label = member.point.label
-        if label not in planned:
-            planned[label] = settings.flatten(member.shared)
-        own = {"seed": member.seed, **member.tied}
-        run = _read(root, member.folder, planned[label] | own)
-        runs[label].setdefault(run.seeds, run)
-    points = [point for point in plan.sweep.points if point.label in runs]
-    pools = [pool for point in points for pool in _pools(point, [*runs[point.label].values()])]
+        if label not in point_settings:
+            point_settings[label] = settings.flatten(member.shared)
+        planned = {**point_settings[label], "seed": member.seed, **member.tied}
+        runs[label].append(_read_planned(root, member.folder, planned))
+    pools = []
+    for point in plan.sweep.points:
+        if point.label in runs:
+            pools += pooling.of_point(point, runs[point.label])
+    sweep = plan.sweep
+    if sweep.departures:  # The published values are for other settings.
+        sweep = dataclasses.replace(sweep, published={})
     varied = manifests.varied(plan)
-    sweep = dataclasses.replace(plan.sweep, published={}) if plan.sweep.departures else plan.sweep
-    return Study(plan.name, sweep, _told_apart(pools, varied), varied)
+    return Study(plan.name, sweep, pooling.labelled_by_data(pools, varied), varied)
 
 
-def _read(root: files.Path, folder: str, planned: Values) -> Result:
+def _read_planned(root: files.Path, folder: str, planned: Values) -> Result:
+    """Reads a sweep's run, and raises UserError if it does not have the `planned` settings."""
     run = RunDir(root / folder)
     if not run.exists():
         return Result(folder, planned)
-    found, steps = results.read(run, folder), planned["steps"]
+    found = results.read(run, folder)
     # Another sweep that shares this run may have trained it for longer.
-    rows = [row for row in found.rows if row["step"] <= steps]
+    rows = [row for row in found.rows if row["step"] <= planned["steps"]]
     if found.values != planned:
-        there, here = settings.restored(found.values), settings.restored(planned)
-        reached, holder = rows[-1]["step"] if rows else 0, f"The sweep's {run.path} holds a run"
-        directory.require_same_config(there, here, holder, found.record, reached)
-    values = {**planned, **found.values, "steps": steps, "stages": planned["stages"]}
+        directory.require_same_config(
+            settings.restored(found.values),
+            settings.restored(planned),
+            f"The sweep's {run.path} holds a run",
+            found.record,
+            rows[-1]["step"] if rows else 0,
+        )
+    values = {**planned, **found.values, "steps": planned["steps"], "stages": planned["stages"]}
     return Result(folder, values, rows, found.record)
-
-
-def _pools(point: Point, runs: Sequence[Result]) -> list[Pool]:
-    """Splits a point whose runs had other data, first weights or code."""
-    groups: list[list[Result]] = []
-    for run in runs:
-        home = next((g for g in groups if all(_agree(run, other) for other in g)), None)
-        if home is None:
-            groups.append([run])
-        else:
-            home.append(run)
-    if len(groups) == 1:
-        return [Pool(point, runs)]
-    firsts = [next(run for run in group if run.record) for group in groups]
-    pools = []
-    for index, (group, run) in enumerate(zip(groups, firsts)):
-        causes = {identity.difference(run.record, other.record) for other in firsts}
-        numbered = [f"{cause} {index + 1}" for cause in sorted(causes - {"", "data"})]
-        pools.append(Pool(point, group, ", ".join([run.data, *numbered])))
-    return pools
-
-
-def _told_apart(pools: Sequence[Pool], varied: Sequence[str]) -> list[Pool]:
-    """Labels points by their data where no setting explains why it differs between them."""
-    started = [run for pool in pools for run in pool.runs if run.record]
-    differing = [key for key in results.differing(started) if key in varied or not _is_idle(key)]
-    keys = [key for key in differing if _may_choose_items(key)]
-    found: dict[object, set[str]] = collections.defaultdict(set)
-    for run in started:
-        found[tuple(map(run.values.get, keys))].add(run.fingerprint)
-    labelled = []
-    for pool in pools:
-        runs = (run for run in pool.runs if len(found[tuple(map(run.values.get, keys))]) > 1)
-        data = next((run.data for run in runs if run.record), "")
-        labelled.append(dataclasses.replace(pool, variant=pool.variant or data))
-    return labelled
-
-
-def _may_choose_items(key: str) -> bool:
-    """A stage keeps a run's items, so what stages may change does not, unless a source reads it."""
-    known = settings.SETTINGS.get(key)
-    if known is None or not known.built_in or key in ("task", "data.exemplars"):
-        return True
-    return key.startswith("data.") and known.may_change != "in stages"
-
-
-def _is_idle(key: str) -> bool:
-    return key in settings.SETTINGS and settings.SETTINGS[key].may_change == "on resuming"
-
-
-def _agree(first: Result, second: Result) -> bool:
-    """The runs of a point may have settings that follow their seeds, and then differ by design."""
-    if (
-        not first.record
-        or not second.record
-        or not identity.difference(first.record, second.record)
-    ):
-        return True
-    return not all(map(_is_idle, results.differing([first, second])))

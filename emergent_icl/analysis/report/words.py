@@ -1,45 +1,59 @@
-"""How metrics, settings and values are named in a report."""
+"""How metrics, settings and values are named in a report. A user's own names are kept."""
 
 import math
 import re
-from typing import Any
 
 from emergent_icl import plots, settings
+from emergent_icl.tasks.measures import Metric
+
+_SETTINGS = {
+    "data.p_bursty": "Burstiness",
+    "data.p_relabel": "Share relabelled",
+    "data.num_classes": "Training classes",
+    "data.num_labels": "Labels",
+    "data.path": "Data",
+    "init_seed": "Seed of the first weights",
+}
 
 
-def key(metric: str) -> str:
-    """Returns a metric's key in metrics.jsonl. A bare evaluator stands for its accuracy."""
-    return metric if "/" in metric else f"{metric}/accuracy"
+def title(metric: Metric) -> str:
+    """Returns the title of a metric's panel: its evaluator, or its own name if it has none."""
+    return plots.readable(metric.evaluator or metric.name)
 
 
-def short(metric: str) -> str:
-    return metric.removesuffix("/accuracy")
+def measure(metric: Metric) -> str:
+    """Returns the label of a metric's axis."""
+    family = metric.measure.family
+    if family and plots.readable(family) != family:
+        return f"{plots.readable(family)}: {metric.measure.label}"
+    return plots.readable(metric.name)
 
 
-def evaluator(metric: str) -> str:
-    return metric.partition("/")[0]
+def setting(key: str) -> str:
+    """Puts one of the package's settings into words. A user's setting keeps its key.
 
-
-def is_accuracy(metric: str) -> bool:
-    return key(metric).endswith("/accuracy")
-
-
-def title(metric: str, heading: str = "") -> str:
-    return plots.plain(f"{plots.readable(evaluator(metric))}\n{heading}".strip(), 36)
-
-
-def measure(metric: str) -> str:
-    return plots.plain(plots.readable(metric.partition("/")[2]), 26)
+    >>> [setting(key) for key in ("data.p_bursty", "optimizer.learning_rate", "data.ood_share")]
+    ['Burstiness', 'Learning rate', 'data.ood_share']
+    """
+    if key not in settings.SETTINGS or not settings.SETTINGS[key].built_in:
+        return key
+    return _SETTINGS.get(key, key.rpartition(".")[2].replace("_", " ").capitalize())
 
 
 def label(point: str) -> str:
-    """Puts into words the settings that name a point, as in `data.p_bursty=0.5`."""
-    keys = "|".join(map(re.escape, settings.SETTINGS))
-    said = re.sub(rf"\b(\w+\.[a-z_]+|{keys})=", lambda key: f"{plots.setting(key[1])} ", point)
-    return said.replace("_", " ")
+    """Puts into words the settings in a point's label.
+
+    >>> label("data.p_bursty=0.5, my_variant")
+    'Burstiness 0.5, my_variant'
+    """
+
+    def in_words(match: re.Match[str]) -> str:
+        return match[0] if setting(match[1]) == match[1] else f"{setting(match[1])} "
+
+    return re.sub(r"([\w.]+)=", in_words, point)
 
 
-def value(item: Any) -> str:
+def value(item: object) -> str:
     """Writes a setting's value exactly.
 
     >>> [value(item) for item in (12800, 0.5, 1.0, 0.1234567, True, "gru")]
@@ -51,18 +65,17 @@ def value(item: Any) -> str:
 
 
 def score(number: float) -> str:
+    """Writes a score to three decimals, or to two digits if it is very small.
+
+    >>> [score(number) for number in (0.5, 0.00123, math.nan)]
+    ['0.500', '0.0012', '-']
+    """
     if math.isnan(number):
         return "-"
     return f"{number:.3f}" if not number or abs(number) >= 0.01 else f"{number:.2g}"
 
 
-def copies(share: float) -> str:
-    """Says how many queries are copies of an item in their context, if any are."""
-    if not share > 0:
-        return ""
-    return f"{share:.0%} copies" if share >= 0.01 else "under 1% copies"
-
-
-def noted(label: str, *notes: str) -> str:
-    said = "; ".join(note for note in notes if note)
-    return f"{label} ({said})" if said else label
+def noted(text: str, *notes: str) -> str:
+    """Adds the notes that are not empty, in brackets."""
+    joined = "; ".join(note for note in notes if note)
+    return f"{text} ({joined})" if joined else text

@@ -3,33 +3,46 @@
 import math
 import os
 from collections.abc import Hashable, Sequence
-from typing import Any
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image
 
 from emergent_icl.data import drawings
 from emergent_icl.data.readers import pictures
-from emergent_icl.errors import require, tell
+from emergent_icl.errors import UserError, require, tell
 from emergent_icl.storage import files
 from emergent_icl.tasks.pairs import redrawing
 from emergent_icl.tasks.pairs.samples import Samples
 from emergent_icl.tasks.task import Facts
 
+# A picture or the path of one, a vector, or the number of a symbol.
+Item = Image.Image | files.PathLike | ArrayLike
+
 
 def build(
     facts: Facts,
     context_length: int,
-    context: Sequence[Any],
+    context: Sequence[Item],
     context_labels: Sequence[Hashable],
-    query: Any,
+    query: Item,
 ) -> Samples:
-    """Returns sequences that together show every example, and favour no name.
+    """Turns a user's examples and query into sequences.
 
-    The names are the classes 0, 1, ... as they first appear, and the first sequence's labels too.
+    Args:
+      facts: What the run recorded of its data.
+      context_length: How many examples the model was trained to see.
+      context: The examples.
+      context_labels: A name for each example's class.
+      query: The item to classify.
+
+    Returns:
+      Sequences that together show every example, and favour no name. The names are numbered 0, 1,
+      ... as they first appear. Those numbers are the classes, and the first sequence's labels.
     """
     given = [name.tolist() if hasattr(name, "tolist") else name for name in context_labels]
-    names, training_labels = list(dict.fromkeys(given)), facts["training_labels"]
+    names = list(dict.fromkeys(given))
+    training_labels = facts["training_labels"]
     require(
         len(context) == len(given),
         f"There are {len(context)} context images and {len(given)} labels; give one label each.",
@@ -54,7 +67,10 @@ def build(
 
 
 def require_fit(facts: Facts, samples: Samples) -> None:
-    shape, symbols, labels = list(facts["item_shape"]), facts["num_symbols"], facts["num_labels"]
+    """Raises UserError unless the model can read these items and labels."""
+    shape = list(facts["item_shape"])
+    symbols = facts["num_symbols"]
+    labels = facts["num_labels"]
     require(
         list(samples.items.shape[2:]) == shape,
         f"This model reads items of shape {shape}, not {list(samples.items.shape[2:])}.",
@@ -70,7 +86,7 @@ def require_fit(facts: Facts, samples: Samples) -> None:
 
 
 def _contexts(classes: list[int], length: int) -> list[list[int]]:
-    """Returns rows of `length` indices of examples, in which all classes fare alike.
+    """Returns rows of `length` indices of examples, which together treat all classes alike.
 
     A model favours a class with more places or more different examples, and it favours some
     labels and places. So a row takes as many examples of each class as the rarest has, and
@@ -79,7 +95,10 @@ def _contexts(classes: list[int], length: int) -> list[list[int]]:
     """
     ways = max(classes) + 1
     examples = [[i for i, own in enumerate(classes) if own == way] for way in range(ways)]
-    fewest, most = min(map(len, examples)), max(map(len, examples))
+    fewest = min(map(len, examples))
+    most = max(map(len, examples))
+    # Each place of a row shows the example of some rank in some class. The first places keep the
+    # user's order, and the rest repeat the examples class by class.
     repeats = [(way, rank) for rank in range(fewest) for way in range(ways)]
     in_order = sorted(repeats, key=lambda place: examples[place[0]][place[1]])
     places = (in_order + repeats * length)[:length]
@@ -92,8 +111,9 @@ def _contexts(classes: list[int], length: int) -> list[list[int]]:
 
 
 def _items(
-    given: list[Any], shape: tuple[int, ...], num_symbols: int, look: drawings.Look | None
+    given: list[Item], shape: tuple[int, ...], num_symbols: int, look: drawings.Look | None
 ) -> np.ndarray:
+    """Converts a user's items to the form of the training data."""
     if num_symbols:
         return np.array([_symbol(item, num_symbols) for item in given], np.int32)
     if len(shape) == 1:
@@ -102,7 +122,7 @@ def _items(
     converted = [image.convert("L" if shape[-1] == 1 else "RGB") for image in images]
     if look is None or drawings.have_look(converted, look, shape[0]):
         pixels = [pictures.resize(image, shape[0]) for image in converted]
-    else:  # All of them, since the model compares them with each other.
+    else:  # Redraw all the pictures if any needs it, since the model compares them with each other.
         pixels = [redrawing.redraw(image, look, shape[0]) for image in images]
         _mention_blanks(pixels)
     return np.array(pixels, np.float32) / 255
@@ -115,23 +135,22 @@ def _mention_blanks(pixels: list[np.ndarray]) -> None:
             tell(f"Found no strokes in {which}, so the model sees blank paper.")
 
 
-def _symbol(item: Any, count: int) -> int:
+def _symbol(item: Item, count: int) -> int:
+    if isinstance(item, int | np.integer) and 0 <= item < count:
+        return int(item)
+    raise UserError(f"This model reads symbols from 0 to {count - 1}, not {item!r}.")
+
+
+def _vector(item: Item, shape: tuple[int, ...]) -> np.ndarray:
+    vector = np.asarray(item)
     require(
-        isinstance(item, int | np.integer) and 0 <= item < count,
-        f"This model reads symbols from 0 to {count - 1}, not {item!r}.",
+        vector.shape == shape and np.isfinite(vector).all(),
+        f"This model reads vectors of {shape[0]} finite numbers, not shape {vector.shape}.",
     )
-    return int(item)
+    return vector.astype(np.float32)
 
 
-def _vector(item: Any, shape: tuple[int, ...]) -> np.ndarray:
-    require(
-        np.shape(item) == shape and np.isfinite(item).all(),
-        f"This model reads vectors of {shape[0]} finite numbers, not shape {np.shape(item)}.",
-    )
-    return np.asarray(item, np.float32)
-
-
-def _image(item: Any) -> Image.Image:
+def _image(item: Item) -> Image.Image:
     if isinstance(item, str | os.PathLike):
         path = files.as_path(item)
         require(path.exists() and not path.is_dir(), f"There is no image file {item}.")

@@ -1,4 +1,4 @@
-"""The paper's task.
+"""The paper's task: a context of items and their labels, and then a query to be labelled.
 
 Shapes: N sequences, T items in each, M different items, D width.
 """
@@ -16,18 +16,20 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl.data import classes, drawings, kinds, leaks, presentation, sampling
-from emergent_icl.data.bank import require_memory
 from emergent_icl.data.dataset import Dataset
 from emergent_icl.errors import LeftOutError, UnsolvableError, require
 from emergent_icl.models import ends, network
 from emergent_icl.models.layers import Mode
 from emergent_icl.settings import If, stages
 from emergent_icl.storage import files
+from emergent_icl.storage.memory import require_memory
 from emergent_icl.tasks.batch import LAST, Batch, Targets, joined
+from emergent_icl.tasks.measures import COPIES, Measure
 from emergent_icl.tasks.pairs import answers
 from emergent_icl.tasks.pairs.samples import Samples, numbered
-from emergent_icl.tasks.task import Distinct, Facts, Task
+from emergent_icl.tasks.task import Distinct, Facts, Measured, Reported, Task
 
+# The `data` settings that every run of this task reads, and then those that only some runs read.
 _ALWAYS = """source exemplars noise standardize random_rare augment separate_exemplars num_classes
 holdout_classes common_classes protocol labels_per_class num_labels context_length mix p_relabel
 grouped"""
@@ -57,7 +59,11 @@ _SOMETIMES = {
 
 
 class Pairs(Task):
-    """A batch has `classes`, `exemplars` and `labels`, [N, T], and once shown their `items`."""
+    """Item-label pairs, followed by a query.
+
+    A batch has `classes`, `exemplars` and `labels`, each [N, T]. Those are indices into the items
+    that are stored on the device. A batch from `show` or from a user also has the `items`.
+    """
 
     reads = (
         *(f"data.{key}" for key in _ALWAYS.split()),
@@ -67,6 +73,10 @@ class Pairs(Task):
     )
 
     usual = ("icl", "iwl")
+
+    @property
+    def measures(self) -> Mapping[str, Measure]:
+        return answers.MEASURES
 
     @functools.cached_property
     def dataset(self) -> Dataset:
@@ -91,7 +101,9 @@ class Pairs(Task):
         kinds.evaluator(name)
 
     def facts(self) -> Facts:
-        path, bank, table = self.data.path, self.dataset.bank, self.dataset.sampler.classes
+        path = self.data.path
+        bank = self.dataset.bank
+        table = self.dataset.sampler.classes
         if "look" not in bank.notes:
             bank.notes["look"] = drawings.look(bank.items)
         return {
@@ -130,11 +142,12 @@ class Pairs(Task):
         return presentation.store(self.dataset)
 
     def encode(self, mode: Mode, items: Batch) -> jax.Array:
-        config, x = self.config, self._items(mode.store, items)
-        if symbols := self.recorded["num_symbols"]:  # The linear map of a one-hot vector.
+        config = self.config
+        x = self._items(mode.store, items)
+        if symbols := self.recorded["num_symbols"]:  # A lookup equals a linear map of one-hots.
             with hk.name_scope("encoder"):
-                shape, init = (symbols, config.model.width), hk.initializers.RandomNormal()
-                table = hk.get_parameter("embedding", shape, init=init)
+                shape = (symbols, config.model.width)
+                table = hk.get_parameter("embedding", shape, init=hk.initializers.RandomNormal())
             return network.narrow(config, jnp.asarray(table)[x])
         if self.data.standardize:
             with hk.name_scope("statistics"):
@@ -156,19 +169,21 @@ class Pairs(Task):
         return ends.cross_entropy(outputs, targets)
 
     def targets(self, batch: Batch, training: bool) -> Targets:
-        share, context = self.config.context_loss, batch.labels.shape[1] - 1
+        """The query is predicted. With `context_loss`, training also predicts the context."""
+        share = self.config.context_loss
         if not training or not share:
             return Targets(batch.labels[:, -1:], jnp.ones((len(batch), 1)), LAST)
+        context = batch.labels.shape[1] - 1
         weights = jnp.append(jnp.full(context, share / context), 1 - share)
-        return Targets(
-            batch.labels, jnp.broadcast_to(weights, batch.labels.shape), slice(0, None, 2)
-        )
+        item_tokens = slice(0, None, 2)
+        return Targets(batch.labels, jnp.broadcast_to(weights, batch.labels.shape), item_tokens)
 
     # Evaluation.
 
     def distinct(self, batches: Sequence[Batch]) -> Distinct:
         whole = joined(batches)
         count, length = whole.classes.shape
+        # Two items have the same `identity` if they are sure to look the same.
         if "items" in whole:
             identity = numbered(whole.items)
         elif presentation.is_random(self.dataset):
@@ -176,12 +191,16 @@ class Pairs(Task):
         else:
             identity = whole.classes * self.dataset.sampler.classes.size.max() + whole.exemplars
         _, first, inverse = np.unique(identity, return_index=True, return_inverse=True)
-        at = np.divmod(first[:, None], length)
+        rows, places = np.divmod(first[:, None], length)  # Where each is first shown, [M, 1].
         if "items" in whole:
-            items = Batch(items=whole.items[at])
+            items = Batch(items=whole.items[rows, places])
         else:
-            items = Batch(classes=whole.classes[at], exemplars=whole.exemplars[at])
-            items = items.replace(places=at[1], keys=whole.keys[at[0][:, 0]])
+            items = Batch(
+                classes=whole.classes[rows, places],
+                exemplars=whole.exemplars[rows, places],
+                places=places,
+                keys=whole.keys[rows[:, 0]],
+            )
         values = math.prod(self.recorded["item_shape"])
         return Distinct(items, inverse.reshape(count, length), values)
 
@@ -189,14 +208,15 @@ class Pairs(Task):
         sampler = self.dataset.sampler
         return {"answers": answers.right(sampler, name, batch), **answers.columns(sampler, batch)}
 
-    def measure(self, outputs: jax.Array, batch: Batch) -> Mapping[str, Any]:
+    def measure(self, outputs: jax.Array, batch: Batch) -> Mapping[str, jax.Array]:
         return answers.measure(outputs[:, -1], batch.labels[:, :-1], batch.answers)
 
-    def scores(self, name: str, batch: Batch, measured: Mapping[str, Any]) -> Mapping[str, Any]:
+    def scores(self, name: str, batch: Batch, measured: Measured) -> Reported:
+        scores = answers.reported(name, measured)
         copied = self._copied(batch)
-        return answers.reported(name, measured) | (
-            {"copied_queries": copied} if copied.any() else {}
-        )
+        if copied.any():
+            scores[COPIES] = copied
+        return scores
 
     def chance(self, name: str, batch: Batch) -> float:
         return answers.chance(self.dataset.sampler, name, batch)
@@ -210,7 +230,8 @@ class Pairs(Task):
         return Samples(items, batch.labels, batch.classes, drawn=batch)
 
     def prompt(self, *given: Any) -> Samples:
-        from emergent_icl.tasks.pairs import prompts  # It imports SciPy, which training does not.
+        # Imported here, so that training does not wait for SciPy.
+        from emergent_icl.tasks.pairs import prompts
 
         if len(given) == 3:
             return prompts.build(self.recorded, self.data.context_length, *given)
@@ -223,6 +244,7 @@ class Pairs(Task):
         return given[0]
 
     def _items(self, store: Any, batch: Batch) -> jax.Array:
+        """Returns the batch's items [N, T, ...], looked up in the store and with their noise."""
         if "items" in batch:
             return batch.items
         shape = batch.classes.shape
@@ -236,21 +258,31 @@ class Pairs(Task):
 
     def _copied(self, batch: Batch) -> np.ndarray:
         """Says for each sequence whether its query is an item that its context also shows."""
-        tables = [numbered(batch.items)] if "items" in batch else [batch.classes, batch.exemplars]
-        same = np.all([table[:, :-1] == table[:, -1:] for table in tables], axis=0)
-        return same.any(1) & ("items" in batch or not self.dataset.bank.spread)
+        if "items" in batch:
+            numbers = numbered(batch.items)
+            return (numbers[:, :-1] == numbers[:, -1:]).any(1)
+        same_class = batch.classes[:, :-1] == batch.classes[:, -1:]
+        same_exemplar = batch.exemplars[:, :-1] == batch.exemplars[:, -1:]
+        # Where items are drawn around their class's mean, the query is always a new draw.
+        return (same_class & same_exemplar).any(1) & (not self.dataset.bank.spread)
 
     def _require_taught(self, name: str) -> None:
         """Leaves out an evaluator that asks for what no stage of training teaches."""
-        (kind, pool), config, sampler = kinds.evaluator(name), self.config, self.dataset.sampler
-        taken = {*config.init_modules} or {"labels"}
-        if not kind.needs_memory or (config.init_from and taken & {"labels", "head"}):
+        kind, pool = kinds.evaluator(name)
+        config = self.config
+        sampler = self.dataset.sampler
+        inherits_labels = config.init_from and (
+            not config.init_modules or {"labels", "head"} & set(config.init_modules)
+        )
+        if not kind.needs_memory or inherits_labels:
             return
-        asked = sampler.classes.pools[pool].members
-        staged = [
-            dataclasses.replace(sampler, data=c.data) for c in stages.configs(config).values()
+        taught = [
+            sampling.taught(dataclasses.replace(sampler, data=stage.data))
+            for stage in stages.configs(config).values()
         ]
-        if untaught := len(np.setdiff1d(asked, np.concatenate([*map(sampling.taught, staged)]))):
+        asked = sampler.classes.pools[pool].members
+        untaught = len(np.setdiff1d(asked, np.concatenate(taught)))
+        if untaught:
             raise LeftOutError(
                 f"Evaluator {name} cannot be solved: training never shows {untaught:,} of its "
                 f"{len(asked):,} classes with their own labels."
