@@ -17,9 +17,10 @@ from emergent_icl.launch.job import Job
 
 TICK_SECONDS = 30  # Between a worker's exchanges with the bucket.
 GRACE_SECONDS = 300  # How long a job may take to save, and a machine to go down or come back.
-PROGRESS = r"^(step [0-9]+/|\[[0-9]+/)"  # The lines that are printed only when steps advance.
-# A shutdown's SIGTERM does not reach the startup script. This passes it on, and holds the machine
-# and its network up until the job has saved.
+# Matches the lines that `train` and `sweep` print only when training has advanced.
+PROGRESS = r"^(step [0-9]+/|\[[0-9]+/)"
+# The shutdown script. A shutdown's SIGTERM does not reach the startup script, so this passes it on.
+# It then keeps the machine and its network up until the job has saved.
 SHUTDOWN = f"""#!/bin/bash
 cd "${{HOME:-/root}}/emergent-icl" || exit
 flock --nonblock pid true || kill -TERM "$(cat pid)"
@@ -28,12 +29,25 @@ flock --wait {GRACE_SECONDS} pid true
 
 
 def script(job: Job, place: Place, mailbox: str, stall_seconds: int, max_seconds: int) -> bytes:
-    """Quoted shell variables are the only form in which the script sees users' text."""
-    lists = {
+    """Writes the startup script: startup.sh, below the variables that it reads.
+
+    The user's text enters only as quoted variables, so the shell never runs it.
+
+    Args:
+      job: What the workers run.
+      place: The queued resource, which they delete at the end.
+      mailbox: The gs:// folder in which they report.
+      stall_seconds: How long the job may go without progress.
+      max_seconds: How long the slice may be held; 0 for no limit.
+
+    Returns:
+      The script's text.
+    """
+    lists = {  # The last three are gcloud commands, without the word gcloud.
         "arguments": job.arguments,
-        "release": place.delete()[1:],
-        "health": place.health(place.node(job.digest))[1:],
-        "rehearsal": place.delete("-eicl-absent")[1:],
+        "delete_slice": place.delete()[1:],
+        "describe_health": place.health(place.node(job.digest))[1:],
+        "delete_absent_slice": place.delete(suffix="-eicl-absent")[1:],
     }
     values = {
         "mailbox": mailbox,
@@ -56,8 +70,9 @@ def script(job: Job, place: Place, mailbox: str, stall_seconds: int, max_seconds
 
 def write(archive: pathlib.Path, job: Job) -> None:
     """Packs the code in use here, its libraries' versions and the job's files."""
-    declared, version = importlib.metadata.requires("emergent-icl"), emergent_icl.__version__
-    requirements = [line for line in declared or () if "extra ==" not in line]
+    version = emergent_icl.__version__
+    declared = importlib.metadata.requires("emergent-icl") or []
+    requirements = [line for line in declared if "extra ==" not in line]
     texts = {
         "requirements.txt": "\n".join([*requirements, "jax[tpu]"]),
         "constraints.txt": "\n".join(_pins(requirements)),
@@ -70,16 +85,20 @@ def write(archive: pathlib.Path, job: Job) -> None:
         for target, source in job.shipped.items():
             tar.add(source, target)
         for name, text in texts.items():
-            entry, content = tarfile.TarInfo(name), os.fsencode(text + "\n")
+            content = os.fsencode(text + "\n")
+            entry = tarfile.TarInfo(name)
             entry.size = len(content)
             tar.addfile(entry, io.BytesIO(content))
 
 
 def _pins(requirements: list[str]) -> list[str]:
+    """Pins each requirement to the version that is installed here."""
     pins = []
-    for name in (re.split(r"[^\w.-]", line)[0] for line in requirements):
+    for line in requirements:
+        name = re.split(r"[^\w.-]", line)[0]
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
-            pins.append(f"{name}=={importlib.metadata.version(name).partition('+')[0]}")
+            version, _, _ = importlib.metadata.version(name).partition("+")  # Without a local tag.
+            pins.append(f"{name}=={version}")
     return pins
 
 

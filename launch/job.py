@@ -1,10 +1,10 @@
-"""What a slice is to run, and all that can be known to be wrong with it before one is paid for."""
+"""What a slice is to run, and the checks that are made before a slice is paid for."""
 
 import dataclasses
 import hashlib
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Literal
 
 import numpy as np
@@ -31,15 +31,25 @@ PATH_SETTINGS = ("data.path", "init_from")
 
 @dataclasses.dataclass(frozen=True)
 class Job:
-    """A `train` or `sweep` as the workers will run it."""
+    """A `train` or `sweep` as the workers will run it.
+
+    Attributes:
+      command: Which of the two.
+      workdir: Its gs:// work directory.
+      arguments: The workers' command line.
+      shipped: The local path of each file or folder that it needs, by its path on a worker.
+      configs: The config of each run, by the run's folder.
+      plans: The plans of a sweep.
+      spread: Whether each run uses all the slice's chips. Otherwise each chip has its own runs.
+    """
 
     command: Literal["train", "sweep"]
     workdir: files.Path
-    arguments: Sequence[str]  # The workers' command line.
-    shipped: Mapping[str, str]  # Each local file or folder that it needs, by its path on a worker.
-    configs: Mapping[files.Path, ConfigDict]  # By run folder.
+    arguments: Sequence[str]
+    shipped: Mapping[str, str]
+    configs: Mapping[files.Path, ConfigDict]
     plans: Sequence[Plan] = ()
-    spread: bool = True  # Whether each run has every chip.
+    spread: bool = True
 
     def __post_init__(self) -> None:
         flag = f"--workdir={self.workdir}"
@@ -51,18 +61,21 @@ class Job:
 
     @property
     def digest(self) -> str:
-        """Identifies the job by what it computes, so that editing code does not orphan it."""
+        """A hash of the job's configs. Code is left out, so a launch can attach after an edit."""
         runs = {str(run): config.to_dict() for run, config in self.configs.items()}
         return hashlib.sha256(json.dumps(runs, sort_keys=True).encode()).hexdigest()[:8]
 
     @property
     def mailboxes(self) -> files.Path:
+        """The folder that holds a mailbox for each slice that this job has requested."""
         return self.workdir / ".launch" / self.digest
 
     def check(self, tpu: Slice) -> None:
-        """Raises what the workers would, as far as that needs no network."""
+        """Raises the errors that the workers would meet, where finding them needs no network."""
         memo = Memo()
-        for config in {run.parent: config for run, config in self.configs.items()}.values():
+        # The seeds of a sweep's point share a parent folder, and one of them is enough.
+        one_of_each_point = {run.parent: config for run, config in self.configs.items()}
+        for config in one_of_each_point.values():
             require(
                 not self.spread or config.batch_size % tpu.chips == 0,
                 f"batch_size={config.batch_size} must be a multiple of the {tpu.chips} devices of "
@@ -73,6 +86,7 @@ class Job:
             _check_offline(settings.changed(config, paths), memo)
 
     def require_compatible(self) -> None:
+        """Raises UserError if the work directory holds something that this job cannot resume."""
         if self.command == "train":
             run = RunDir(self.workdir)
             return run.require_compatible(run.continued(self.configs[self.workdir]))
@@ -80,23 +94,32 @@ class Job:
         preflight.check_directory(self.workdir, whole)
 
     def is_finished(self) -> bool:
+        """Whether the work directory already holds all that this job would write."""
         states = (RunDir(run).state(config.steps) for run, config in self.configs.items())
         if self.command == "train":
             return set(states) == {"finished"}
-        known = {(p.name, m.folder) for p in manifests.read_all(self.workdir) for m in p.members}
-        described = all((p.name, m.folder) in known for p in self.plans for m in p.members)
-        return described and all(state in ("finished", "diverged") for state in states)
+        if not _runs_of(self.plans) <= _runs_of(manifests.read_all(self.workdir)):
+            return False  # The sweep has yet to record some of its runs.
+        return all(state in ("finished", "diverged") for state in states)
+
+
+def _runs_of(plans: Iterable[Plan]) -> set[tuple[str, str]]:
+    """Returns each run as its sweep's name and its folder."""
+    return {(plan.name, member.folder) for plan in plans for member in plan.members}
 
 
 def _check_offline(config: ConfigDict, memo: Memo) -> None:
     configs.check(config)
     data = config.data
     source = "" if "data.source" in reading.unread(config) else data.source
-    if not files.is_remote(data.path) and (data.path or source not in ("omniglot", "tfds")):
+    from_tfds = source in ("omniglot", "tfds") and not data.path
+    if not from_tfds and not files.is_remote(data.path):
         model = Model(tasks.of(config, memo))
         draws.exams(model.task, config.eval_sequences, under_way=True)
         if config.init_from and not files.is_remote(config.init_from):
             warm_start.inherit(model, arrays.zeros(model.layout.shapes))
-    elif source == "omniglot":  # Its sizes are all that a config can contradict.
+    elif (
+        source == "omniglot"
+    ):  # Blank pictures in Omniglot's numbers are enough to check the split.
         blank = Bank.of(np.zeros((1623, 20, 1, 1, 1), np.uint8))
         Dataset.of(blank, settings.changed(config, {"data.protocol": "shuffled"}).data)

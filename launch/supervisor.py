@@ -1,4 +1,4 @@
-"""What an attached launcher adds: it reports, and releases a slice that cannot release itself."""
+"""Follows a slice while `launch` is attached, and releases it if its workers cannot."""
 
 import shlex
 import time
@@ -10,15 +10,17 @@ from emergent_icl.launch.gcloud import Place, Resource
 from emergent_icl.launch.mailbox import Report
 from emergent_icl.storage import files
 
-FIRST_PAUSE, LONGEST_PAUSE = 1.0, 30.0  # Seconds between looks.
+# Seconds between two polls of the slice.
+FIRST_PAUSE = 1.0
+LONGEST_PAUSE = 30.0
 SILENCE_SECONDS = 900  # How overdue the workers of an active slice may be.
-HELD = ("ACTIVE", "MAINTENANCE")
-_ATTEMPTS = 5
-_GONE = ("SUSPENDING", "SUSPENDED", "FAILED", "DELETING")
+HELD_STATES = ("ACTIVE", "MAINTENANCE")  # Those of a slice that is granted, and paid for.
+_GONE_STATES = ("SUSPENDING", "SUSPENDED", "FAILED", "DELETING")
+_DELETE_ATTEMPTS = 5
 
 
-def pauses() -> Iterator[None]:
-    """Yields at once, and then after longer and longer waits."""
+def polls() -> Iterator[None]:
+    """Yields at once, and then after longer and longer waits, for ever."""
     pause = FIRST_PAUSE
     while True:
         yield
@@ -26,60 +28,85 @@ def pauses() -> Iterator[None]:
         pause = min(1.3 * pause, LONGEST_PAUSE)
 
 
-def summary(place: Place, now: Resource | None, report: Report) -> str:
-    text = f"{place.name}: {now.state if now else 'no slice'}, {report.state}. {report.latest}"
-    if now and report.live and report.state == "failed":
-        text += "\nOther workers are still running."
-    if now and now.state in ("SUSPENDED", "FAILED"):
-        text += "\nThe request holds its quota until the job's command or --stop deletes it."
-    elif now and not report.may_delete:
-        text += "\nThe workers MAY NOT DELETE their slice. Grant them roles/tpu.admin, or stay "
-        text += "attached, or use --stop after the job: it costs money until then."
-    return text.strip()
+def summary(place: Place, current: Resource | None, report: Report) -> str:
+    """Describes the state of a slice and of its job, and anything that the user must do."""
+    slice_state = current.state if current else "no slice"
+    lines = [f"{place.name}: {slice_state}, {report.state}. {report.latest}"]
+    if current and report.live and report.state == "failed":
+        lines.append("Other workers are still running.")
+    if slice_state in ("SUSPENDED", "FAILED"):
+        lines.append("The request holds its quota until the job's command or --stop deletes it.")
+    elif current and not report.may_delete:
+        lines.append(
+            "The workers MAY NOT DELETE their slice. Grant them roles/tpu.admin, or stay attached, "
+            "or use --stop after the job: it costs money until then."
+        )
+    return "\n".join(lines).strip()
 
 
 def watch(place: Place, resource: Resource, seconds: float) -> tuple[str, float]:
-    """Follows one slice to its end, for at most `seconds` of holding it.
+    """Follows one slice to its end, and prints each change of state.
 
-    Returns a mailbox's outcome, or else silent, unhealthy, refused or deleted; and the time left.
+    Args:
+      place: Where the job runs.
+      resource: The slice to follow.
+      seconds: How long it may be held, from when it is granted.
+
+    Returns:
+      The outcome, and how many of the seconds are left. An outcome is a `Report.state`, or one of
+      "silent", "unhealthy", "refused" and "deleted".
     """
-    mailbox, said, seen = resource.mailbox, "", None
-    moved = granted = time.monotonic()
-    for _ in pauses():
+    mailbox = resource.mailbox
+    last_text = ""
+    last_report = None
+    granted_at = time.monotonic()
+    changed_at = granted_at
+    for _ in polls():
         try:
-            now, report = place.look(), mailbox.report()
-            if now and now.state not in (*HELD, *_GONE):
-                moved = granted = time.monotonic()
-            elif report != seen:
-                seen, moved = report, time.monotonic()
-            quiet, left = time.monotonic() - moved, seconds - (time.monotonic() - granted)
-            if now is None or now.mailbox != resource.mailbox or now.state in _GONE:
-                return _why_gone(resource, now, report), left
-            if report.ended or left <= 0:
-                return report.state if report.ended else "expired", left
-            if now.state == "MAINTENANCE" and quiet > bundle.GRACE_SECONDS:
-                return "unhealthy", left
-            if quiet > SILENCE_SECONDS + (mailbox.stall_seconds() if report.live else 0):
-                return "silent", left
-            text = summary(place, now, report)
-        except OSError as error:  # A slice needs no launcher, so a lost connection ends nothing.
+            current = place.find_resource()
+            report = mailbox.report()
+            now = time.monotonic()
+            is_queued = current and current.state not in (*HELD_STATES, *_GONE_STATES)
+            if is_queued:  # Neither clock runs while the request waits.
+                granted_at = now
+                changed_at = now
+            elif report != last_report:
+                last_report = report
+                changed_at = now
+            quiet_seconds = now - changed_at
+            seconds_left = seconds - (now - granted_at)
+            if current is None or current.mailbox != mailbox or current.state in _GONE_STATES:
+                return _why_gone(resource, current, report), seconds_left
+            if report.ended:
+                return report.state, seconds_left
+            if seconds_left <= 0:
+                return "expired", seconds_left
+            if current.state == "MAINTENANCE" and quiet_seconds > bundle.GRACE_SECONDS:
+                return "unhealthy", seconds_left
+            # Live workers should end a stalled job themselves, so they get time to do that.
+            if quiet_seconds > SILENCE_SECONDS + (mailbox.stall_seconds() if report.live else 0):
+                return "silent", seconds_left
+            text = summary(place, current, report)
+        except OSError as error:  # The job goes on without us, so outlast a lost connection.
             text = f"{error}\nTrying again."
-        if text != said:
-            tell(said := text)
-    raise AssertionError
+        if text != last_text:
+            tell(text)
+            last_text = text
+    raise AssertionError("polls() never ends.")
 
 
-def _why_gone(resource: Resource, now: Resource | None, report: Report) -> str:
+def _why_gone(resource: Resource, current: Resource | None, report: Report) -> str:
+    """Returns the outcome of a slice that has gone. `current` is what now has its name."""
     if report.state in ("finished", "expired") or report.stop_ordered:
         return report.state
-    if now and now.node == resource.node:
-        if now.mailbox != resource.mailbox:  # Another launcher has requested it again.
+    if current and current.node == resource.node:
+        if current.mailbox != resource.mailbox:  # Another launcher has requested it again.
             return "interrupted"
-        if now.state == "FAILED" and report.state == "requested":
-            tell(f"Cloud TPU refused the request: {now.failure}")
+        if current.state == "FAILED" and report.state == "requested":
+            tell(f"Cloud TPU refused the request: {current.failure}")
             return "refused"
-        if not now.by_user and now.state != "DELETING":  # Whatever failed, the machine caused it.
-            return "interrupted"
+        if not current.by_user and current.state != "DELETING":
+            return "interrupted"  # Google took it back, which also explains any worker's failure.
     if report.state == "interrupted" and not resource.mailbox.released_by_workers():
         return "deleted"  # Deleting a slice by hand also interrupts its workers.
     return "deleted" if report.state in ("requested", "installing", "running") else report.state
@@ -89,16 +116,16 @@ def release(place: Place, resource: Resource) -> None:
     """Deletes the queued resource if it is still this one, and waits until it has gone."""
     failures = 0
     tell(f"Releasing {place.name}.")
-    for _ in pauses():
+    for _ in polls():
         try:
-            now = place.look()
-            if now is None or now.mailbox != resource.mailbox:
+            current = place.find_resource()
+            if current is None or current.mailbox != resource.mailbox:
                 break
-            if now.state not in ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING"):
+            if current.state not in ("CREATING", "PROVISIONING", "SUSPENDING", "DELETING"):
                 gcloud.run(place.delete())
         except OSError as error:
             failures += 1
-            if failures == _ATTEMPTS:
+            if failures == _DELETE_ATTEMPTS:
                 raise OSError(
                     f"{error}\nThe slice {place.name} MAY STILL BE RUNNING, and costs money until "
                     f"it is deleted:\n  {shlex.join(place.delete())}"

@@ -4,7 +4,6 @@ import ast
 import dataclasses
 import os
 import pathlib
-from typing import Any
 
 from ml_collections import ConfigDict
 
@@ -20,24 +19,36 @@ from emergent_icl.training.sweeping import scheduler
 
 
 def job_of(arguments: list[str], offline: bool = True) -> Job:
-    """Unless it is `offline`, a sweep is planned as its work directory says that it began."""
+    """Parses a `train` or `sweep` command into a job for the workers.
+
+    Args:
+      arguments: What follows `launch`'s `--`.
+      offline: Whether to leave the bucket unread. Otherwise a sweep that has begun is planned as
+        its work directory records it.
+
+    Returns:
+      The job, in which each local path points to its copy on a worker.
+    """
     require(
         arguments[:1] in (["train"], ["sweep"]),
         "launch needs a command: end with -- train ... or -- sweep ...",
     )
     call = flags.parse(commands.COMMANDS, arguments)
-    given, workdir = call.flags, files.as_path(call.flags.workdir)
+    given = call.flags
+    workdir = files.as_path(given.workdir)
     for name in ("coordinator", "num_processes", "process_id", "list"):
         require(
             name not in given or given[name].value == given[name].default,
             f"--{name} has no place on a slice, whose hosts find each other and train. Drop it.",
         )
-    shipped: dict[str, str] = {}
+    shipped: dict[str, str] = {}  # Becomes `Job.shipped`. The next two calls add to it.
     call = _with_shipped_paths(call, shipped)
-    remote = [call.command, "--distributed", *_own_flags(call, shipped)]
-    remote += [f"--config.{key}={value}" for key, value in call.overrides.items()]
+    worker_command = [call.command, "--distributed", *_worker_flags(call, shipped)]
+    worker_command += [f"--config.{key}={value}" for key, value in call.overrides.items()]
     if call.command == "train":
-        return Job("train", workdir, remote, shipped, {workdir: settings.resolved(call.config)})
+        return Job(
+            "train", workdir, worker_command, shipped, {workdir: settings.resolved(call.config)}
+        )
     require(given.parallel <= 1 or not given.spread, "Give one of --spread and --parallel.")
     plans = commands.sweep_plans(call, "" if offline else given.workdir)
     members = scheduler.members_of(plans, scheduler.shard_of(given.shard))
@@ -46,10 +57,11 @@ def job_of(arguments: list[str], offline: bool = True) -> Job:
         for key, path in _local_paths(member.shared).items():
             require(path in shipped, f"A sweep over {key} needs gs:// paths, not {path}.")
     runs = {workdir / member.folder: member.config for member in members}
-    return Job("sweep", workdir, remote, shipped, runs, plans, given.spread)
+    return Job("sweep", workdir, worker_command, shipped, runs, plans, given.spread)
 
 
 def _local_paths(config: ConfigDict) -> dict[str, str]:
+    """Returns the settings that name a local file or folder."""
     paths = {key: path for key, path in settings.flatten(config).items() if key in PATH_SETTINGS}
     return {
         key: path
@@ -70,8 +82,9 @@ def _with_shipped_paths(call: Invocation, shipped: dict[str, str]) -> Invocation
     return dataclasses.replace(call, config=config, overrides=call.overrides | changes)
 
 
-def _own_flags(call: Invocation, shipped: dict[str, str]) -> list[str]:
-    folders: list[pathlib.Path] = []  # Files that lie together here do so on a worker.
+def _worker_flags(call: Invocation, shipped: dict[str, str]) -> list[str]:
+    """Repeats the flags that were given, with --config and --plugin pointing to shipped copies."""
+    folders: list[pathlib.Path] = []  # Files that share a folder here also share one on a worker.
 
     def ship(name: str) -> str:
         if name in configs.shipped() or files.is_remote(name):
@@ -79,37 +92,48 @@ def _own_flags(call: Invocation, shipped: dict[str, str]) -> list[str]:
         source = pathlib.Path(name).expanduser().resolve()
         folders.append(source.parent)
         target = f"files/{folders.index(source.parent)}"
-        for file in _companions(source):
+        for file in _needed_files(source):
             shipped[f"{target}/{file.relative_to(source.parent).as_posix()}"] = os.fspath(file)
         return f"{target}/{source.name}"
 
     words = []
-    for name in (name for name in call.flags if call.flags[name].present):
-        value: Any = call.flags[name].value
-        for one in value if isinstance(value, list) else [value]:
-            words.append(f"--{name}={ship(one) if name in ('config', 'plugin') else one}")
-    return [word for word in words if not word.startswith("--distributed=")]
+    for name in call.flags:
+        flag = call.flags[name]
+        if not flag.present or name == "distributed":  # Workers always get --distributed.
+            continue
+        values = flag.value if isinstance(flag.value, list) else [flag.value]
+        if name in ("config", "plugin"):
+            values = [ship(str(value)) for value in values]
+        words += [f"--{name}={value}" for value in values]
+    return words
 
 
-def _companions(source: pathlib.Path) -> set[pathlib.Path]:
-    """Returns a file with the neighbours that it has imported, or would inside a function."""
+def _needed_files(source: pathlib.Path) -> set[pathlib.Path]:
+    """Returns a config or plugin file, and the files beside it that it imports.
+
+    That includes imports inside functions, which may not have run yet.
+    """
     folder = source.parent
-    if source.suffix.lower() == ".json":
+    if source.suffix.lower() == ".json":  # A saved config is read with its run's record.
         return {file for file in (source, folder / "run.json") if file.exists()}
-    queue = [source, *(f for f in plugins.NEIGHBOURS.values() if f.is_relative_to(folder))]
+    imported = [file for file in plugins.NEIGHBOURS.values() if file.is_relative_to(folder)]
+    queue = [source, *imported]
     found = set()
     while queue:
-        if (file := queue.pop()) not in found and file.is_file():
-            found.add(file)
-            for name in _imports(file) - {"emergent_icl"}:
-                queue += [folder / f"{name}.py", *(folder / name).rglob("*.py")]
+        file = queue.pop()
+        if file in found or not file.is_file():
+            continue
+        found.add(file)
+        for name in _imports(file) - {"emergent_icl"}:
+            queue += [folder / f"{name}.py", *(folder / name).rglob("*.py")]
     return found
 
 
 def _imports(file: pathlib.Path) -> set[str]:
+    """Returns the top-level name of each module that a Python file imports."""
     try:
         nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    except (SyntaxError, ValueError):  # A file of a package that nothing can have imported.
+    except (SyntaxError, ValueError):  # Not valid Python, so the job cannot be importing it.
         return set()
     names = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
     names += [node.module for node in nodes if isinstance(node, ast.ImportFrom) and node.module]

@@ -26,29 +26,32 @@ _FLAGS = {
 
 def launch(call: Invocation) -> None:
     """Run train or sweep, given after --, on a Cloud TPU slice."""
+    # Imported here, so that --help does not wait for JAX.
     from emergent_icl.cli.launching import job_of
     from emergent_icl.launch import command, gcloud, slices
 
-    given = call.flags
-    place = gcloud.Place(given.name, given.zone, given.project)
-    require(given.status + given.logs + given.stop <= 1, "Give one of --status, --logs and --stop.")
+    flags = call.flags
+    place = gcloud.Place(flags.name, flags.zone, flags.project)
+    require(flags.status + flags.logs + flags.stop <= 1, "Give one of --status, --logs and --stop.")
     request: command.Request
-    if given.stop:
+    if flags.stop:
         request = command.Stop(place)
-    elif given.status or given.logs:
-        shown = job_of(call.rest, given.dry_run) if call.rest else None
-        request = command.Show(place, given.logs, shown)
+    elif flags.status or flags.logs:
+        job = job_of(call.rest, offline=flags.dry_run) if call.rest else None
+        request = command.Show(place, flags.logs, job)
     else:
-        minutes, hours = given.stall_minutes, given.max_hours
+        minutes = flags.stall_minutes
+        hours = flags.max_hours
         require(10 <= minutes <= 10_000, f"--stall_minutes={minutes} must be from 10 to 10,000.")
         require(not hours or 0.5 <= hours <= 10_000, f"--max_hours={hours} must be 0.5 to 10,000.")
-        job = job_of(call.rest)  # Its mistakes are found without the cloud.
-        options = {name: given[name].value for name in slices.Slice._fields if name in given}
+        offline_job = job_of(call.rest, offline=True)  # To find mistakes before using the cloud.
+        options = {name: flags[name].value for name in slices.Slice._fields if name in flags}
         tpu = slices.named(max_seconds=round(3600 * hours), **options)
-        job.check(tpu)
-        request = command.Start(place, job_of(call.rest, given.dry_run), tpu, 60 * minutes)
+        offline_job.check(tpu)
+        job = job_of(call.rest, offline=flags.dry_run)
+        request = command.Start(place, job, tpu, stall_seconds=60 * minutes)
     try:
-        print(command.rehearse(request) if given.dry_run else request.run())
+        print(command.dry_run(request) if flags.dry_run else request.run())
     except KeyboardInterrupt:
         raise Stopped(
             "Detached. A slice that has been requested runs its job, and costs money until that "

@@ -1,1 +1,1 @@
-"""Files, here or in a bucket: paths, locks and caches."""
+"""Files, here or in a bucket, with their locks and caches; and the machine's free memory."""

@@ -1,7 +1,7 @@
-"""Paths in Cloud Storage. A name is never a pattern, and a listing is never cached.
+"""Paths in Cloud Storage. Names are taken literally, and listings are never cached.
 
 gcsfs signs and retries the requests. Only its calls on single objects are used, since the others
-expand wildcards.
+would expand wildcards in a name.
 """
 
 import contextlib
@@ -17,23 +17,31 @@ import shutil
 import sys
 import tempfile
 from collections.abc import Iterator
-from typing import IO, Any, Literal, NamedTuple
+from typing import IO, TYPE_CHECKING, Literal, NamedTuple
 
 from emergent_icl.errors import UserError
+
+if TYPE_CHECKING:
+    from gcsfs.core import GCSFileSystem
 
 ABSENT = 0  # The generation of an object that does not exist.
 
 
 class Stat(NamedTuple):
-    length: int
-    generation: int  # Changes with every write.
-    age: float  # Seconds since that write, by the bucket's own clock.
-    writer: str  # As given to `write_if`.
+    """What the bucket knows of an object."""
+
+    length: int  # In bytes.
+    generation: int  # Cloud Storage's version number, which changes with every write.
+    age: float  # Seconds since the last write, by the bucket's own clock.
+    writer: str  # The name that the last writer gave to `write_if`.
 
 
 @dataclasses.dataclass(frozen=True, order=True)
 class BucketPath:
-    """The part of `pathlib.Path` that a bucket allows. A folder exists while it holds a file."""
+    """A gs:// path, with those methods of `pathlib.Path` that a bucket allows.
+
+    A bucket has no real folders: one exists for as long as it holds a file.
+    """
 
     location: pathlib.PurePosixPath  # BUCKET/KEY
 
@@ -70,7 +78,7 @@ class BucketPath:
         return BucketPath(self.location.parent) if self.key else self
 
     def exists(self) -> bool:
-        return (bool(self.key) and self.look() is not None) or self.is_dir()
+        return (bool(self.key) and self.stat_or_none() is not None) or self.is_dir()
 
     def is_dir(self) -> bool:
         return next(self._keys(maxResults=1), None) is not None or not self.key
@@ -88,7 +96,7 @@ class BucketPath:
         writer = found.get("metadata", {}).get("writer", "")
         return Stat(int(found["size"]), int(found["generation"]), age.total_seconds(), writer)
 
-    def look(self) -> Stat | None:
+    def stat_or_none(self) -> Stat | None:
         try:
             return self.stat()
         except FileNotFoundError:
@@ -99,7 +107,7 @@ class BucketPath:
             return client.cat_file(str(self))
 
     def open(self, mode: Literal["rb"] = "rb") -> IO[bytes]:
-        """Reads from a temporary copy, so that seeking is cheap and cannot fail."""
+        """Downloads to a temporary file and opens that, so that seeking needs no network."""
         copy = tempfile.TemporaryFile()  # noqa: SIM115
         with _client(self) as client, client.open(str(self), cache_type="readahead") as file:
             shutil.copyfileobj(file, copy)
@@ -107,7 +115,7 @@ class BucketPath:
         return copy
 
     def write_bytes(self, content: bytes) -> None:
-        """An object appears only once its upload completes."""
+        """Replaces the object in one step: readers never see a part of the upload."""
         with _client(self) as client:
             client.pipe_file(str(self), content)
 
@@ -116,7 +124,16 @@ class BucketPath:
             client.put_file(os.fspath(source), str(self))
 
     def write_if(self, generation: int, content: bytes, writer: str) -> int | None:
-        """Replaces that generation and returns the new one, or None if another writer was first."""
+        """Writes the object, but only if nobody has changed it.
+
+        Args:
+          generation: The generation to replace, or ABSENT to create the object.
+          content: The new content.
+          writer: A name that is unique to the caller.
+
+        Returns:
+          The new generation, or None if another writer was first.
+        """
         try:
             with _client(self) as client:
                 written = client.pipe_file(
@@ -124,15 +141,15 @@ class BucketPath:
                 )
             return int(written["generation"])
         except (FileExistsError, BlockingIOError):
-            # A write whose answer is lost is repeated, and meets itself.
-            there = self.look()
-        if there and there.writer == writer:
-            return self.write_if(there.generation, content, writer)
+            current = self.stat_or_none()
+        # If the reply to a write is lost, gcsfs retries, and conflicts with our own first attempt.
+        if current and current.writer == writer:
+            return self.write_if(current.generation, content, writer)
         return None
 
     def append(self, content: bytes) -> None:
-        """Uploads the new part alone, and has the bucket join it on exactly once."""
-        before = self.look()
+        """Uploads only the new part, and has the bucket append it. A retry cannot add it twice."""
+        before = self.stat_or_none()
         if before is None:
             return self.write_bytes(content)
         writer = os.urandom(6).hex()
@@ -147,13 +164,13 @@ class BucketPath:
                 route = ("b/{}/o/{}/compose", self.bucket, self.key)
                 client.call("POST", *route, json=request, ifGenerationMatch=before.generation)
         except FileExistsError:
-            if self.stat().writer != writer:
+            if self.stat().writer != writer:  # Otherwise our own first attempt succeeded.
                 raise
         finally:
             part.delete()
 
     def delete(self, generation: int | None = None) -> None:
-        """Deletes the object, unless it is missing or has another generation than that given."""
+        """Deletes the object if it exists and, where `generation` is given, still has that one."""
         self._delete(self.key, generation)
 
     def delete_tree(self) -> None:
@@ -170,7 +187,8 @@ class BucketPath:
     def _prefix(self) -> str:
         return f"{self.key}/" if self.key else ""
 
-    def _keys(self, **query: Any) -> Iterator[str]:
+    def _keys(self, **query: str | int) -> Iterator[str]:
+        """Lists the objects under this path. `query` holds parameters of the listing API."""
         query |= {"prefix": self._prefix, "json_out": True}
         while True:
             with _client(self) as client:
@@ -183,7 +201,7 @@ class BucketPath:
 
 
 @functools.cache
-def _filesystem() -> Any:
+def _filesystem() -> "GCSFileSystem":
     import gcsfs.core
 
     logging.getLogger("gcsfs").setLevel(logging.CRITICAL)  # It logs each failure that it raises.
@@ -191,7 +209,7 @@ def _filesystem() -> Any:
 
 
 @contextlib.contextmanager
-def _client(path: BucketPath) -> Iterator[Any]:
+def _client(path: BucketPath) -> Iterator["GCSFileSystem"]:
     """Yields gcsfs, and turns whatever it raises into an OSError or a UserError of one line."""
     from gcsfs.retry import GenerationMismatchError
 
@@ -205,8 +223,9 @@ def _client(path: BucketPath) -> Iterator[Any]:
         raise FileNotFoundError(f"{path} does not exist.") from None
     except Exception as error:  # Its own errors, and those of aiohttp and google.auth.
         cause = " ".join(str(error).split())[:300] or type(error).__name__
-        code, anonymous = getattr(error, "code", None), client.credentials.credentials is None
-        _filesystem.cache_clear()  # It would keep its credentials, whoever logs in next.
+        code = getattr(error, "code", None)
+        anonymous = client.credentials.credentials is None
+        _filesystem.cache_clear()  # So that the next call picks up a new login.
         if code == 401 or (anonymous and cause.startswith("Forbidden")):
             login = "gcloud auth application-default login"
             if "google.colab" in sys.modules:
@@ -214,13 +233,14 @@ def _client(path: BucketPath) -> Iterator[Any]:
             raise UserError(
                 f"{path} needs Google credentials, and none here are valid. Run: {login}"
             ) from None
-        failure = BlockingIOError if code == 429 else OSError  # An object takes a write a second.
+        # 429 means too many writes: Cloud Storage allows about one a second to each object.
+        failure = BlockingIOError if code == 429 else OSError
         raise failure(f"Cloud Storage failed on {path}: {cause}") from error
 
 
 @functools.cache
 def _require_bucket(bucket: str) -> None:
-    """A missing bucket and a missing object get the same answer; only a listing tells which."""
+    """Raises UserError if the bucket is missing. Only a listing tells that from a missing file."""
     root = BucketPath(pathlib.PurePosixPath(bucket))
     with _client(root) as client, contextlib.suppress(FileNotFoundError):
         client.call("GET", "b/{}/o", bucket, maxResults=1)

@@ -1,4 +1,7 @@
-"""Local and gs:// paths, and writes that a crash cannot tear. No path is read as a pattern."""
+"""Local and gs:// paths, and writes that a crash cannot leave half done.
+
+Names are taken literally: * and [ are never wildcards.
+"""
 
 import json
 import os
@@ -16,18 +19,20 @@ from emergent_icl.storage.buckets import BucketPath
 # Both have /, name, parent, suffix, exists, is_dir, iterdir, read_bytes, open("rb") and stat.
 Path: TypeAlias = epath.Path | BucketPath
 PathLike = str | os.PathLike[str]
-PARTIAL = ".partial"
-# A bucket cannot change a folder in one step, so this file marks one as whole, as it does for
-# Orbax: it is the last to be copied and the first to be removed.
+PARTIAL = ".partial"  # The suffix of a file that is still being written.
+# A bucket cannot copy or remove a folder in one step. So a file of this name, which is Orbax's,
+# marks a folder as complete: it is the last to be copied and the first to be removed.
 COMMIT = "commit_success.txt"
 PRETRAINED = "pretrained:"  # Begins the name of weights that ship with the package.
 
 
 def is_remote(path: PathLike) -> bool:
+    """Says whether a path is a URL, such as gs://bucket/run."""
     return "://" in os.fspath(path)
 
 
 def is_pretrained(path: PathLike) -> bool:
+    """Says whether a path names weights that ship with the package."""
     return os.fspath(path).startswith(PRETRAINED)
 
 
@@ -38,7 +43,17 @@ def is_hidden(name: str) -> bool:
 
 
 def as_path(path: PathLike) -> Path:
-    """Returns an absolute path."""
+    """Turns a user's path into an absolute one.
+
+    Args:
+      path: A local path, which may start with ~, or a gs:// path.
+
+    Returns:
+      The path, for the other functions here.
+
+    >>> as_path("gs://bucket/runs") / "a"
+    gs://bucket/runs/a
+    """
     text = os.fspath(path)
     require(
         not is_pretrained(text),
@@ -56,7 +71,7 @@ def as_path(path: PathLike) -> Path:
 
 
 def children(path: Path) -> list[Path]:
-    """Lists a folder as it is now, in order. A file or a missing folder has no children."""
+    """Lists a folder in order of name. A file or a missing folder has no children."""
     if isinstance(path, BucketPath):
         return list(path.iterdir())
     try:
@@ -75,7 +90,7 @@ def walk(path: Path) -> Iterator[Path]:
 
 
 def write(path: Path, content: bytes | str) -> None:
-    """Replaces `path` whole or not at all."""
+    """Replaces a file in one step, so that a crash leaves either its old content or the new."""
     if isinstance(path, BucketPath):
         return path.write_bytes(_bytes(content))
     partial = path.parent / f".{os.urandom(6).hex()}{PARTIAL}"
@@ -87,9 +102,9 @@ def write(path: Path, content: bytes | str) -> None:
 
 
 def append(path: Path, content: bytes | str) -> None:
-    """Adds to a file durably, at a cost that does not grow with it. One writer at a time.
+    """Adds to the end of a file, without rewriting the rest, and flushes it to disk.
 
-    A crash may leave part of `content` at the end of a local file.
+    Only one process may append at a time. A crash may leave part of `content` in a local file.
     """
     if isinstance(path, BucketPath):
         return path.append(_bytes(content))
@@ -138,11 +153,13 @@ def rename(source: Path, target: Path) -> None:
         os.rename(source, target)
 
 
-def write_json(path: Path, value: Any) -> None:
+def write_json(path: Path, value: object) -> None:
+    """Replaces a file with indented JSON, in one step."""
     write(path, json.dumps(value, indent=2) + "\n")
 
 
 def read_json(path: Path) -> Any:
+    """Returns the value in a JSON file, or raises UserError if it is not valid JSON."""
     content = path.read_bytes()
     try:
         return json.loads(content)

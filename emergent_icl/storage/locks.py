@@ -1,4 +1,8 @@
-"""One writer to a folder: a file lock locally, and a lease in a bucket."""
+"""Keeps a folder to one writer at a time.
+
+A local folder has a file lock. A bucket has no locks, so its writer holds a lease: an object that
+it rewrites every few seconds, and that others may take over once it has gone stale.
+"""
 
 import contextlib
 import os
@@ -10,10 +14,10 @@ import filelock
 
 from emergent_icl.errors import UserError, tell
 from emergent_icl.storage import files
-from emergent_icl.storage.buckets import ABSENT, BucketPath
+from emergent_icl.storage.buckets import ABSENT, BucketPath, Stat
 
 RENEW_SECONDS = 10.0
-EXPIRY_SECONDS = 60.0  # A lease that has gone this long without renewal is anyone's.
+EXPIRY_SECONDS = 60.0  # Anyone may take over a lease that has not been renewed for this long.
 _LOCK = ".lock"
 
 
@@ -25,18 +29,30 @@ class Taken(UserError):
 
 
 class Claim:
+    """The right to write to a folder."""
+
     def check(self) -> None:
         """Raises Taken if the folder has passed to another writer. Call it before each write.
 
-        Only a lease can pass: the operating system keeps a lock while its process lives.
+        This does nothing for a local folder, whose lock lasts as long as its process.
         """
 
 
 def claim(folder: files.Path, patient: bool) -> contextlib.AbstractContextManager[Claim]:
     """Holds a folder against other processes and threads, or raises Taken.
 
-    A lease outlives a killed writer by up to EXPIRY_SECONDS. A `patient` caller waits to see
-    whether its holder is dead or alive; any other is answered at once.
+    Args:
+      folder: A local or gs:// folder.
+      patient: Whether to wait and see if another's lease expires. That of a killed writer lasts
+        for up to EXPIRY_SECONDS.
+
+    Returns:
+      A context manager, which releases the folder on exit.
+
+    Example:
+      with claim(folder, patient=True) as held:
+          held.check()
+          files.write(folder / "notes.txt", "Mine.")
     """
     if isinstance(folder, BucketPath):
         return _leased(folder, patient)
@@ -55,11 +71,11 @@ def _locked(folder: files.Path) -> Iterator[Claim]:
 
 
 class _Lease(Claim):
-    """Every write names the generation that it replaces, so of two writers only one succeeds."""
+    """Each renewal names the generation that it replaces, so of two writers only one succeeds."""
 
     def __init__(self, folder: BucketPath, generation: int) -> None:
         self._folder = folder
-        self._generation: int | None = generation  # None once it is lost.
+        self._generation: int | None = generation  # None once the lease is lost or released.
         self._writer = os.urandom(8).hex()
         self._mutex = threading.Lock()
         self.renew()
@@ -79,22 +95,25 @@ class _Lease(Claim):
         if self._generation is None or not fresh:
             self.renew()
 
-    def keep(self, done: threading.Event) -> None:
+    def renew_until(self, done: threading.Event) -> None:
         while not done.wait(RENEW_SECONDS):
-            with contextlib.suppress(OSError, UserError):  # `check` meets it, if it lasts.
+            with contextlib.suppress(OSError, UserError):  # If the error lasts, `check` raises it.
                 self.renew()
 
     def release(self) -> None:
-        with self._mutex, contextlib.suppress(OSError, UserError):  # Failing that, it expires.
-            generation, self._generation = self._generation, None
+        # If the lease cannot be deleted, it will expire.
+        with self._mutex, contextlib.suppress(OSError, UserError):
+            generation = self._generation
+            self._generation = None
             if generation is not None:
                 (self._folder / _LOCK).delete(generation)
 
 
 @contextlib.contextmanager
 def _leased(folder: BucketPath, patient: bool) -> Iterator[Claim]:
-    lease, done = _Lease(folder, _free_generation(folder, patient)), threading.Event()
-    threading.Thread(target=lease.keep, args=(done,), daemon=True).start()
+    lease = _Lease(folder, _free_generation(folder, patient))
+    done = threading.Event()
+    threading.Thread(target=lease.renew_until, args=(done,), daemon=True).start()
     try:
         yield lease
     finally:
@@ -103,15 +122,20 @@ def _leased(folder: BucketPath, patient: bool) -> Iterator[Claim]:
 
 
 def _free_generation(folder: BucketPath, patient: bool) -> int:
-    """Returns the generation of a lease that nobody holds."""
-    first = held = (folder / _LOCK).look()
-    if patient and first and first.age < EXPIRY_SECONDS:
+    """Returns the generation of an expired lease, or ABSENT. Raises Taken if a lease is held."""
+    lock = folder / _LOCK
+    first = lock.stat_or_none()
+    if first is None:
+        return ABSENT
+    if patient and first.age < EXPIRY_SECONDS:
         tell(
             f"Waiting up to {EXPIRY_SECONDS:.0f} s to see whether the writer of {folder} is alive."
         )
-    while first and held and held.age < EXPIRY_SECONDS:
-        if not patient or held.generation != first.generation:
+    latest: Stat | None = first
+    while latest and latest.age < EXPIRY_SECONDS:
+        was_renewed = latest.generation != first.generation
+        if was_renewed or not patient:
             raise Taken(folder)
         time.sleep(RENEW_SECONDS / 10)
-        held = (folder / _LOCK).look()
-    return held.generation if held else ABSENT
+        latest = lock.stat_or_none()
+    return latest.generation if latest else ABSENT

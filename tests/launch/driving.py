@@ -45,7 +45,7 @@ def attached(condition, action, run=None):
 
 
 def mailbox():
-    return PLACE.look().mailbox
+    return PLACE.find_resource().mailbox
 
 
 def lines(cloud, name):

@@ -137,7 +137,7 @@ def test_someone_elses_resource_is_never_deleted(cloud):
     assert not cloud.deletions
 
 
-def test_a_rehearsal_lists_what_a_launch_runs(cloud, monkeypatch):
+def test_a_dry_run_lists_what_a_launch_runs(cloud, monkeypatch):
     ran, run = [], gcloud.run
     monkeypatch.setattr(
         gcloud, "run", lambda words, **more: ran.append(words) or run(words, **more)
@@ -150,15 +150,15 @@ def test_a_rehearsal_lists_what_a_launch_runs(cloud, monkeypatch):
     def shape(words):
         return tuple(word.partition("=")[0] for word in words)
 
-    listed = [shlex.split(line, comments=True) for line in command.rehearse(request()).split("\n")]
+    listed = [shlex.split(line, comments=True) for line in command.dry_run(request()).split("\n")]
     assert set(map(shape, ran)) == set(map(shape, filter(None, listed)))
 
 
 def test_slices_are_not_requested_for_ever_while_nothing_progresses(cloud, monkeypatch):
-    monkeypatch.setattr(command, "_IDLE_SLICES", 2)
+    monkeypatch.setattr(command, "_MOST_IDLE_SLICES", 2)
     (cloud.root / "hang").touch()
     end_job(cloud, 143, 143)
-    with pytest.raises(OSError, match="interrupted before the job made progress"):
+    with pytest.raises(OSError, match="interrupted before any progress"):
         request().run()
     assert len(cloud.created) == 2
 

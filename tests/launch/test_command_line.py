@@ -74,6 +74,8 @@ def test_a_real_job_trains_on_two_workers_from_its_shipped_files(
         (("--accelerator=v4-32",), TRAIN, "batch_size=8 must be a multiple of the 16 devices"),
         (("--accelerator=v4-32",), [*SWEEP, "--spread"], "a multiple of the 16 devices"),
         (("--accelerator=v9-8",), TRAIN, "is not a slice"),
+        (("--accelerator=tpu7x-8",), TRAIN, "does not offer TPU7x"),
+        (("--accelerator=v4-4",), TRAIN, "is not a slice"),
         (("--name=a;b",), TRAIN, "--name=a;b must be"),
         (("--stall_minutes=0",), TRAIN, "--stall_minutes=0 must be"),
         (("--max_hours=nan",), TRAIN, "--max_hours=nan must be"),
