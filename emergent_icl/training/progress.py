@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import tqdm
 
 from emergent_icl.errors import tell
+from emergent_icl.runs import rows
 from emergent_icl.tasks import measures
 
 _SECONDS_OF_SILENCE = 300  # A job whose log is silent for longer may be taken to hang.
@@ -63,27 +64,17 @@ class Progress:
         self._bar.close()
 
 
-def summary(row: Mapping[str, float], recorded: measures.Recorded | None = None) -> str:
-    """Puts an evaluation into a few words.
+def summary(row: Mapping[str, float]) -> str:
+    """Puts the main metrics of one evaluation into a few words.
 
-    Args:
-      row: One row of a run's metrics.
-      recorded: The `measures` of its run.json.
-
-    Returns:
-      The training loss, and then the `icl` and `iwl` accuracies, or else the first main result.
-
-    Example:
-      >>> summary({"step": 10, "train/loss": 2.0, "icl/accuracy": 0.75, "icl/loss": 1.5})
-      'loss 2.000, icl 0.750'
+    >>> summary({"step": 10, "train/loss": 2.0, "icl/accuracy": 0.75, "icl/loss": 1.5})
+    'loss 2.000, icl 0.750'
     """
-    results = [metric for metric in measures.describe(row, recorded).values() if metric.is_result]
-    headlines = [metric for metric in results if metric.short in ("icl", "iwl")]
+    metrics = measures.describe(row)
     parts = []
-    if measures.TRAINING_LOSS in row:
-        parts.append(f"loss {row[measures.TRAINING_LOSS]:.3f}")
-    for metric in headlines or results[:1]:
-        copies = row.get(metric.copies_key)
+    for key in rows.main_metrics(dict(row)):
+        name = "loss" if key == measures.TRAINING_LOSS else metrics[key].short
+        copies = row.get(metrics[key].copies_key)
         note = f" ({copies:.0%} of queries are copies)" if copies else ""
-        parts.append(f"{metric.short} {row[metric.key]:.3f}{note}")
+        parts.append(f"{name} {row[key]:.3f}{note}")
     return ", ".join(parts)

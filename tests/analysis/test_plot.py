@@ -46,7 +46,7 @@ def test_each_seed_is_drawn_on_the_users_axes_in_the_users_style(root):
 def test_a_band_is_the_range_of_the_seeds_around_their_mean(root):
     ax = emergent_icl.plot(root, "ood/error", band=True)
     pyplot.close(ax.figure)
-    mean, reference = ax.lines[:2]
+    mean, *_, reference = ax.lines
     np.testing.assert_allclose(mean.get_ydata(), 0.5 + 0.05 / 3)
     assert set(ax.collections[0].get_paths()[0].vertices[:, 1]) == {0.5, 0.54}
     assert reference.get_ydata()[0] == 2 and "Reference: naive" in legend(ax)

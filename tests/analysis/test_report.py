@@ -20,6 +20,8 @@ from emergent_icl.analysis.report import (
     tables,
     verdicts,
 )
+from emergent_icl.runs import measurements
+from emergent_icl.storage import files
 from emergent_icl.training import sweeps
 from emergent_icl.training.sweeps import Check, Point, Sweep
 from tests import helpers
@@ -257,20 +259,28 @@ def test_a_sweep_of_one_training_under_three_seeds_gets_no_verdict(tmp_path):
     assert (len(study.runs), verdicts.verdict(study)) == (2, "inconclusive")
 
 
-def test_results_measured_afterwards_are_metrics_like_any_other(tmp_path):
-    def curves(config):
-        norm = 10 * config.data.p_bursty + config.seed / 8
-        evaluated = [None, None, 0.5, None, 0.6]
-        return {
-            "train/loss": evaluated,
-            "icl/accuracy": evaluated,
-            "icl/copied_queries": [None, None, 0.25, None, None],
-            "weight_norm": [0, 0, None, norm, norm + 1],
-        }
-
+def measured_sweep(root, definition):
+    """Evaluates at steps 5 and 10, and has a weight norm measured at step 0 and each checkpoint."""
+    curves = {"train/loss": 1.0, "icl/accuracy": [0.5, 0.6], "icl/copied_queries": [0.25, None]}
     sweep = sweeps.grid({"data.p_bursty": (1.0, 0.0)}, checks=[Check("weight_norm", "1", "0")])
     changes = {"eval_every": 5, "checkpoint_every": 3}
-    invented.sweep(tmp_path, sweep, curves, changes, steps=[0, 3, 5, 9, 10])
+    for run in invented.sweep(root, sweep, [curves] * 6, changes, steps=[5, 10]).runs:
+        norm = 10 * run.values["data.p_bursty"] + run.values["seed"] / 8
+        writer = measurements.Writer(files.as_path(root / run.folder), definition(run))
+        for step, value in {0: 0, 3: 0, 9: norm, 10: norm + 1}.items():
+            writer.add(step, {"weight_norm": value})
+
+
+def test_two_definitions_of_a_result_are_never_mixed(tmp_path):
+    measured_sweep(tmp_path, lambda run: {"edited": run.values["data.p_bursty"] == 0})
+    assert verdicts.verdict(studies.collect(tmp_path)[0]) == "inconclusive"
+    last = emergent_icl.table(tmp_path).query("step == 10")
+    assert "weight_norm" not in last
+    assert last[["weight_norm #1", "weight_norm #2"]].count().tolist() == [3, 3]
+
+
+def test_results_measured_afterwards_are_metrics_like_any_other(tmp_path):
+    measured_sweep(tmp_path, lambda run: "norm")
     assert "s: reproduced" in page.write(tmp_path)
     frame = emergent_icl.table(tmp_path).query("seed == 0 and `data.p_bursty` == 1")
     np.testing.assert_equal(frame["weight_norm"].to_numpy(), [0, 0, np.nan, 10, 11])

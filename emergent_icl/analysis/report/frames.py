@@ -26,14 +26,15 @@ def table(*paths: files.PathLike) -> pd.DataFrame:
     require(paths, "table needs the path of a run, a sweep, a folder of them or an exported file.")
     runs = studies.read_runs(paths)
     setting_keys = ["seed", *results.differing(runs)]
+    study = studies.of_runs(runs, "run")
     lines = []
-    for pool in studies.of_runs(runs, "run").pools:
+    for pool in study.pools:
         for run in pool.runs:
             about: dict[str, object] = {"run": run.folder, "point": pool.label, "state": run.state}
             about |= {key: run.values.get(key) for key in setting_keys}
             lines += [about | row for row in run.rows]
     leading = ["run", "point", "state", *setting_keys, "step"]
-    metrics = {key: metric for run in runs for key, metric in run.metrics.items()}
+    metrics = {key: metric for run in study.runs for key, metric in run.metrics.items()}
     frame = pd.DataFrame(lines, columns=[*leading, *metrics], dtype=object)
     frame = frame.astype(dict.fromkeys(metrics, float))
     for key in leading:

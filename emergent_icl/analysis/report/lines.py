@@ -44,18 +44,19 @@ def draw(
         labels.add(label)
         return style | {"label": label if is_new else "_nolegend_"}
 
-    for pool, style in lines:
-        styles = {key: style}
-        styles |= {name: own | {"color": style["color"]} for name, own in references.items()}
-        for name, own in styles.items():
-            runs = [run for run in pool.having(name) if origins is None or run.folder in origins]
-            if band and runs:
-                _draw_band(ax, runs, name, unit, labelled_once(own))
-                continue
-            for run in runs:
-                steps, values = run.curves[name]
-                times = run.time(steps, unit) - (origins[run.folder] if origins else 0)
-                plots.curve(ax, times, values, **labelled_once(own))
+    # The points come first and the references after them, which is also their order in a legend.
+    curves = [(pool, key, style) for pool, style in lines]
+    for name, reference_style in references.items():
+        curves += [(pool, name, reference_style | {"color": own["color"]}) for pool, own in lines]
+    for pool, name, style in curves:
+        runs = [run for run in pool.having(name) if origins is None or run.folder in origins]
+        if band and runs:
+            _draw_band(ax, runs, name, unit, labelled_once(style))
+            continue
+        for run in runs:
+            steps, values = run.curves[name]
+            times = run.time(steps, unit) - (origins[run.folder] if origins else 0)
+            plots.curve(ax, times, values, **labelled_once(style))
     for level in marks.chances([pool for pool, _ in lines], key):
         ax.axhline(level, **labelled_once(plots.CHANCE | {"label": "Chance"}))
 

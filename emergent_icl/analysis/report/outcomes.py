@@ -110,7 +110,7 @@ def _draw_seeds(
 def _draw_levels(ax: Axes, places: np.ndarray, levels: Sequence[float], style: plots.Style) -> None:
     """Draws a level for each point, as one line across the panel if they are all equal."""
     if np.ptp(levels) == 0:
-        ax.axhline(levels[0], **style)
+        ax.axhline(levels[0], clip_on=False, **style)  # Its markers are at the panel's edges.
     else:
         marked: plots.Style = {"marker": "_", **style, "markevery": None}
         ax.plot(places, levels, **marked)

@@ -88,12 +88,16 @@ def _styled(study: Study, key: str, by: str) -> lines.Lines:
     else:
         names = [""]
     colors = _colors(list(dict.fromkeys(names)))
-    styled = []
+    notes: dict[str, list[str]] = {name: [] for name in names}
     for pool, name in zip(pools, names):
-        notes = marks.notes(study, key, pool, len(pool.having(key)))
-        label = plots.plain(words.noted(name, *notes).strip())
-        styled.append((pool, {"color": colors[name], "label": label}))
-    return styled
+        shares_its_color = names.count(name) > 1
+        for note in marks.notes(study, key, pool, len(pool.having(key))):
+            notes[name].append(f"a point with {note}" if shares_its_color else note)
+    styles = {}
+    for name, color in colors.items():
+        label = words.noted(name, *dict.fromkeys(notes[name])).strip()
+        styles[name] = {"color": color, "label": plots.plain(label)}
+    return [(pool, styles[name]) for pool, name in zip(pools, names)]
 
 
 def _colors(names: Sequence[str]) -> dict[str, object]:

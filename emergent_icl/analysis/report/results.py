@@ -11,7 +11,8 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
-from emergent_icl.runs import directory
+from emergent_icl.errors import tell
+from emergent_icl.runs import directory, measurements
 from emergent_icl.runs.checkpoints import Row
 from emergent_icl.runs.directory import Record, RunDir
 from emergent_icl.tasks import measures
@@ -37,12 +38,14 @@ class Result:
       values: Its settings.
       rows: Its metrics. A row may lack any key but `step`.
       record: Its run.json, which is empty until the run starts.
+      definitions: For each metric that was measured after training, how it was defined, as JSON.
     """
 
     folder: str
     values: Values
     rows: Sequence[Row] = ()
     record: Record = dataclasses.field(default_factory=dict)
+    definitions: Mapping[str, str] = dataclasses.field(default_factory=dict)
 
     @functools.cached_property
     def state(self) -> str:
@@ -125,9 +128,7 @@ class Result:
         """
         if self.state != "finished":
             return math.nan
-        in_window = self._late_evaluations
-        if key in self._measured_at_checkpoints:
-            in_window = in_window | self._late_checkpoints
+        in_window = self._late_checkpoints if key in self.definitions else self._late_evaluations
         steps, values = self.curves[key]
         late = values[np.isin(steps, list(in_window))]
         return float(late.mean()) if len(late) else math.nan
@@ -151,25 +152,48 @@ class Result:
         top_level = {key: value for key, value in self.values.items() if "." not in key}
         return Timetable(ConfigDict(top_level))
 
-    @functools.cached_property
-    def _measured_at_checkpoints(self) -> set[str]:
-        """The keys that have values at steps where training did not evaluate."""
-        rows = (row for row in self.rows if row["step"] and measures.TRAINING_LOSS not in row)
-        return {key for row in rows for key in row}
-
 
 def read(run: RunDir, folder: str) -> Result:
     """Reads a run's text files, and none of its checkpoints. The report calls it `folder`."""
     record, saved = run.opened()
     seed = saved.pop("seed")
     values = {**_completed(json.dumps(saved)), **record.get("kept", {}), "seed": seed}
-    return Result(folder, values, run.metrics(), record)
+    definitions = {
+        key: json.dumps(definition, sort_keys=True)
+        for key, definition in measurements.definitions(run.path, record).items()
+    }
+    return Result(folder, values, run.metrics(), record, definitions)
+
+
+def with_definitions_apart(runs: Sequence[Result]) -> list[Result]:
+    """Numbers a metric that the runs have measured in different ways: `norm #1`, `norm #2`.
+
+    Then no column, curve or check mixes two definitions.
+    """
+    distinct: dict[str, list[str]] = {}
+    for key in dict.fromkeys(key for run in runs for key in run.definitions):
+        # A run that measured it during training has no definition, which counts as one more.
+        found = dict.fromkeys(run.definitions.get(key, "") for run in runs if key in run.metrics)
+        if len(found) > 1:
+            distinct[key] = list(found)
+            tell(f"The runs define {key} in {len(found)} ways, kept apart as '{key} #1' and so on.")
+    return [_numbered(run, distinct) for run in runs] if distinct else list(runs)
 
 
 def differing(runs: Sequence[Result]) -> list[str]:
     """Returns the settings in which runs differ, other than the seed."""
     keys = dict.fromkeys(key for run in runs for key in run.values if key != "seed")
     return [key for key in keys if len({run.values.get(key) for run in runs}) > 1]
+
+
+def _numbered(run: Result, distinct: Mapping[str, Sequence[str]]) -> Result:
+    """Adds to each key of `distinct` the place of the run's definition among those listed."""
+    names = {key: key for key in ("step", *run.metrics)}
+    for key in distinct.keys() & run.metrics.keys():
+        names[key] = f"{key} #{1 + distinct[key].index(run.definitions.get(key, ''))}"
+    rows = [{names[key]: value for key, value in row.items()} for row in run.rows]
+    definitions = {names.get(key, key): text for key, text in run.definitions.items()}
+    return dataclasses.replace(run, rows=rows, definitions=definitions)
 
 
 @functools.lru_cache(maxsize=16)

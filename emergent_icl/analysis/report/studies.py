@@ -155,7 +155,7 @@ def of_runs(runs: Sequence[Result], name: str) -> Study:
     differing = results.differing(runs)
     varied = [key for key in differing if key == "steps" or pooling.affects_results(key)]
     by_settings = collections.defaultdict(list)
-    for run in runs:
+    for run in results.with_definitions_apart(runs):
         by_settings[tuple(map(run.values.get, varied))].append(run)
     pools = []
     for values, seeds in by_settings.items():
@@ -189,18 +189,21 @@ def _real_path(path: files.Path) -> str:
 
 
 def _of_plan(root: files.Path, plan: Plan) -> Study:
-    runs = collections.defaultdict(list)
+    runs = []
     point_settings = {}
     for member in plan.members:
         label = member.point.label
         if label not in point_settings:
             point_settings[label] = settings.flatten(member.shared)
         planned = {**point_settings[label], "seed": member.seed, **member.tied}
-        runs[label].append(_read_planned(root, member.folder, planned))
+        runs.append(_read_planned(root, member.folder, planned))
+    by_label = collections.defaultdict(list)
+    for member, run in zip(plan.members, results.with_definitions_apart(runs)):
+        by_label[member.point.label].append(run)
     pools = []
     for point in plan.sweep.points:
-        if point.label in runs:
-            pools += pooling.of_point(point, runs[point.label])
+        if point.label in by_label:
+            pools += pooling.of_point(point, by_label[point.label])
     sweep = plan.sweep
     if sweep.departures:  # The published values are for other settings.
         sweep = dataclasses.replace(sweep, published={})
@@ -225,4 +228,4 @@ def _read_planned(root: files.Path, folder: str, planned: Values) -> Result:
             rows[-1]["step"] if rows else 0,
         )
     values = {**planned, **found.values, "steps": planned["steps"], "stages": planned["stages"]}
-    return Result(folder, values, rows, found.record)
+    return dataclasses.replace(found, values=values, rows=rows)
