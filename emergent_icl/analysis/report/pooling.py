@@ -141,7 +141,7 @@ def _without_repeats(runs: Sequence[Result]) -> list[Result]:
         if original is None:
             kept.append(run)
         else:
-            tell(f"{run.folder} repeats the training of {original.folder}, and counts as that run.")
+            tell(f"{run.folder} repeats {original.folder} step for step, so they count as one run.")
     return sorted(kept, key=lambda run: run.values["seed"])
 
 
