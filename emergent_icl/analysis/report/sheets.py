@@ -121,7 +121,8 @@ def panels(rows: int, columns: int, width: float, height: float) -> tuple[plots.
 
 def use_paper_fonts(ax: Axes) -> None:
     """Sets the sizes of the axes' labels and ticks."""
-    ax.tick_params(labelsize=SMALL_FONT, length=2.5, pad=2)
+    ax.tick_params(which="both", labelsize=SMALL_FONT, pad=2)
+    ax.tick_params(length=2.5)
     for axis in (ax.xaxis, ax.yaxis):
         axis.label.set_fontsize(FONT)
         axis.get_offset_text().set_fontsize(SMALL_FONT)
