@@ -13,7 +13,7 @@ from absl import app, flags, logging
 from emergent_icl.runs.directory import RunDir
 
 _KILLS = flags.DEFINE_integer("kills", 24, "how many")
-_LONGEST_DELAY = {"starting": 8, "saving": 0.001, "training": 2}  # Seconds before a kill.
+_LONGEST_DELAY = {"starting": 8, "saving": 0.001, "training": 0.5}  # Seconds before a kill.
 _SETTINGS = {
     "data.source": "glyphs",
     "data.num_classes": 400,
@@ -35,14 +35,14 @@ def train(workdir: pathlib.Path, steps: int) -> subprocess.Popen:
     )
 
 
-def kill(workdir: pathlib.Path, steps: int, when: str, rng: random.Random) -> bool:
+def kill(workdir: pathlib.Path, when: str, rng: random.Random) -> bool:
     """Starts the run and kills it. Returns whether a save was left unfinished."""
 
     def unfinished_saves() -> set[pathlib.Path]:
         return set(workdir.glob("checkpoints/*.partial"))
 
     leftovers = unfinished_saves()
-    process = train(workdir, steps)
+    process = train(workdir, steps=10**9)  # However fast the machine, it is still training.
     if when != "starting":  # Wait for this process's first save to begin.
         while unfinished_saves() <= leftovers and process.poll() is None:
             time.sleep(0.0002)
@@ -56,15 +56,15 @@ def kill(workdir: pathlib.Path, steps: int, when: str, rng: random.Random) -> bo
 def main(_: Sequence[str]) -> None:
     logging.set_verbosity(logging.WARNING)
     rng = random.Random(0)
-    steps = 100 * _KILLS.value + 200
     moments = [("starting", "saving", "training", "training")[i % 4] for i in range(_KILLS.value)]
     with tempfile.TemporaryDirectory() as folder:
         whole = pathlib.Path(folder, "whole")
         killed = pathlib.Path(folder, "killed")
-        train(whole, steps).wait()
-        torn = sum(kill(killed, steps, when, rng) for when in moments)
+        torn = sum(kill(killed, when, rng) for when in moments)
         reached = RunDir.at(killed).saved_steps()[-1]
+        steps = reached + 200
         train(killed, steps).wait()
+        train(whole, steps).wait()
         results = {
             (
                 (run / f"checkpoints/{steps}.npz").read_bytes(),
