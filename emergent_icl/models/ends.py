@@ -4,18 +4,15 @@ Shapes: B sequences, T items in each, R predictions, D width, V labels.
 """
 
 import math
-from typing import Any
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import optax
 from ml_collections import ConfigDict
 
-from emergent_icl.models import cpu_head
-from emergent_icl.models.layers import Mode, wide
+from emergent_icl.models import ops
+from emergent_icl.models.layers import Mode, dense, initializer
 from emergent_icl.models.network import narrow
-from emergent_icl.models.transformer import dense, initializer
 
 
 def linear_in(config: ConfigDict, x: jax.Array, name: str = "embedding") -> jax.Array:
@@ -25,16 +22,22 @@ def linear_in(config: ConfigDict, x: jax.Array, name: str = "embedding") -> jax.
 
 def linear_out(config: ConfigDict, states: jax.Array, width: int) -> jax.Array:
     """Maps states [B, R, D] to outputs [B, R, width]."""
-    return wide(dense(config.model, width, "head")(states))
+    return ops.at_least_float32(dense(config.model, width, "head")(states))
 
 
-def labels_in(config: ConfigDict, mode: Mode, labels: Any, count: int, std: float) -> jax.Array:
-    """Looks up labels [B, T] in a table of `count`, which an untied model starts at `std`."""
-    inits = hk.initializers
-    init = inits.RandomNormal() if config.model.tied_head else inits.TruncatedNormal(std)
+def labels_in(
+    config: ConfigDict, mode: Mode, labels: jax.Array, count: int, std: float
+) -> jax.Array:
+    """Looks up labels [B, T] in a table of `count` rows, and returns [B, T, D].
+
+    The table starts with a standard deviation of `std`, or of 1 if the head is tied to it.
+    """
+    if config.model.tied_head:
+        init = initializer(config.model, hk.initializers.RandomNormal())
+    else:
+        init = initializer(config.model, hk.initializers.TruncatedNormal(std))
     with mode.module("labels"), hk.name_scope("labels"):
-        shape = (count, config.model.width)
-        table = hk.get_parameter("embedding", shape, init=initializer(config.model, init))
+        table = hk.get_parameter("embedding", (count, config.model.width), init=init)
     return narrow(config, jnp.asarray(table)[labels])
 
 
@@ -42,29 +45,18 @@ def labels_out(config: ConfigDict, states: jax.Array, count: int) -> jax.Array:
     """Maps states [B, R, D] to logits [B, R, V], through the table if the head is tied to it."""
     if not config.model.tied_head:
         return linear_out(config, states, count)
-    rows = states.reshape(-1, states.shape[-1]) / math.sqrt(states.shape[-1])
-    logits = wide(rows @ hk.get_params()["labels"]["embedding"].astype(states.dtype).T)
+    width = states.shape[-1]
+    table = hk.get_params()["labels"]["embedding"].astype(states.dtype)
+    logits = ops.at_least_float32(ops.unembed(states.reshape(-1, width) / math.sqrt(width), table))
     if config.model.biases:
         with hk.name_scope("head"):
             logits += hk.get_parameter("bias", (count,), init=jnp.zeros)
     return logits.reshape(*states.shape[:-1], -1)
 
 
-def labels_loss(config: ConfigDict, states: jax.Array, labels: Any, weights: Any) -> jax.Array:
-    """The weighted sum of the cross-entropies of `labels_out`, in the way that suits a CPU."""
-    params = hk.get_params()
-    head, rows = params.get("head", {}), wide(states).reshape(-1, states.shape[-1])
-    if config.model.tied_head:
-        table, rows = params["labels"]["embedding"], rows / math.sqrt(states.shape[-1])
-    else:
-        table = head["weight"].T
-    bias = head.get("bias", jnp.zeros(len(table), table.dtype))
-    return cpu_head.cross_entropy(rows, table, bias, labels.ravel(), weights.ravel())
-
-
 def cross_entropy(logits: jax.Array, labels: jax.Array) -> jax.Array:
     """Returns the loss [B, R] of logits [B, R, V], given the right labels."""
-    return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
+    return ops.cross_entropy(logits, labels)
 
 
 def likeliest(logits: jax.Array) -> jax.Array:

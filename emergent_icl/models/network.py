@@ -9,29 +9,24 @@ from collections.abc import Callable
 
 import haiku as hk
 import jax
-import jax.numpy as jnp
 import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
 from emergent_icl.errors import require
+from emergent_icl.models import ops
 from emergent_icl.models.layers import LayerNorm, Linear, Mode
 from emergent_icl.models.recurrent import recurrent
 from emergent_icl.models.resnet import resnet
+from emergent_icl.models.rows import Rows
 from emergent_icl.models.state_space import state_space
-from emergent_icl.models.transformer import pick, transformer
+from emergent_icl.models.transformer import transformer
 from emergent_icl.settings import If
 
 ENCODER = "encoder/"  # Begins the name of each of the encoder's activations.
 
 _OF_ATTENTION = settings.reads(
-    *("model.heads", "model.positions", "model.attention", "model.attention_only", "model.norms"),
-    {
-        "model.timescale": If(
-            "model.positions=sinusoidal or rotary",
-            lambda config: config.model.positions in ("sinusoidal", "rotary"),
-        )
-    },
+    "model.heads", "model.positions", "model.attention", "model.attention_only", "model.norms"
 )
 _NO_POSITIONS = {
     "model.positions": If("model.core=transformer", lambda config: config.model.positions == "none")
@@ -39,9 +34,10 @@ _NO_POSITIONS = {
 
 
 def linear(config: ConfigDict, mode: Mode, items: jax.Array) -> jax.Array:
+    """Encodes items [M, ...] with one linear map."""
     flat = items.reshape(len(items), -1)
     init = hk.initializers.RandomNormal(flat.shape[1] ** -0.5)
-    return Linear(config.width, init, "linear", on_cpu=mode.on_cpu)(flat)
+    return Linear(config.width, init, "linear")(flat)
 
 
 # An encoder maps items [M, ...] to [M, D]. A core maps tokens [B, S, D] to the last `rows` states.
@@ -49,6 +45,7 @@ ENCODERS: dict[str, Callable[[ConfigDict, Mode, jax.Array], jax.Array]] = {
     "resnet": resnet,
     "linear": linear,
 }
+TAP_ONLY_WHEN_ASKED = (resnet, linear)  # These name an activation only if it is in `mode.wanted`.
 CORES: dict[str, Callable[[ConfigDict, Mode, jax.Array, int], jax.Array]] = {
     "transformer": _OF_ATTENTION(transformer),
     "lstm": settings.reads(_NO_POSITIONS)(functools.partial(recurrent, hk.LSTM)),
@@ -70,29 +67,36 @@ class Weights:
 
 
 def core(config: ConfigDict, mode: Mode, tokens: jax.Array, places: slice | jax.Array) -> jax.Array:
-    """Maps tokens [B, S, D] to their final states at `places`: a slice, or on a CPU [B, R]."""
-    model, (batch, length, width) = config.model, tokens.shape
+    """Maps tokens [B, S, D] to their final states at `places`: a slice, or positions [B, R]."""
+    batch, length, width = tokens.shape
     (function,) = settings.components(config, "model.core").values()
-    wanted = np.arange(length)[places][None] if isinstance(places, slice) else places
-    # The last layer owes no row before the first place, unless someone looks at those.
-    skipped = int(wanted[0, 0]) if isinstance(places, slice) and not mode.hook else 0
-    picks = function is transformer and mode.on_cpu and not mode.hook and not skipped
-    picks &= wanted.shape[1] < length  # Then it owes no other row either.
-    rows = jnp.broadcast_to(wanted, (batch, wanted.shape[1])) if picks else length - skipped
+    wanted = Rows(np.arange(length)[places][None] if isinstance(places, slice) else places, length)
+
+    if mode.hook:  # It sees every token.
+        computed = Rows.every(length)
+    elif function is transformer:  # The one core that can compute any rows.
+        computed = wanted
+    elif isinstance(places, slice):
+        computed = Rows.last(length - int(wanted.positions.min()), length)
+    else:
+        computed = Rows.every(length)
+
     with mode.module("attention"):
-        states = function(model, mode, mode.tap("tokens", tokens), rows)
-    expected = (batch, wanted.shape[1] if picks else rows, width)
+        rows = computed if function is transformer else computed.count
+        states = function(config.model, mode, mode.tap("tokens", tokens), rows)
+    expected = (batch, computed.count, width)
     require(
         states.shape == expected,
-        f"model.core={model.core} must return the last `rows` states, {list(expected)}, not "
-        f"{list(states.shape)}.",
+        f"model.core={config.model.core} must return the last `rows` states, {list(expected)}, "
+        f"not {list(states.shape)}.",
     )
-    with mode.module("head"):
-        norm = LayerNorm("final_norm", mode.on_cpu)
-        states = mode.tap("final", norm(states) if model.norms else states)
-    if states.shape[1] == wanted.shape[1]:
+    if config.model.norms:
+        with mode.module("head"):
+            states = LayerNorm("final_norm")(states)
+    states = mode.tap("final", states)
+    if computed is wanted:
         return states
-    return pick(states, jnp.asarray(wanted - skipped))
+    return Rows(wanted.positions - (length - computed.count), computed.count).pick(states)
 
 
 def encode(config: ConfigDict, mode: Mode, items: jax.Array) -> jax.Array:
@@ -117,5 +121,7 @@ def encode(config: ConfigDict, mode: Mode, items: jax.Array) -> jax.Array:
 
 
 def narrow(config: ConfigDict, x: jax.Array) -> jax.Array:
-    """Casts to the precision in which the model computes."""
-    return x.astype("bfloat16") if config.model.dtype == "bfloat16" else x
+    """Casts to the precision in which the model computes. Integers become floats."""
+    if config.model.dtype == "bfloat16":
+        return x.astype("bfloat16")
+    return ops.at_least_float32(x)
