@@ -89,8 +89,8 @@ class Job:
         """Raises UserError if the work directory holds something that this job cannot resume."""
         if self.command == "train":
             run = RunDir(self.workdir)
-            return run.require_compatible(run.continued(self.configs[self.workdir]))
-        whole = [manifests.joined(self.workdir, plan)[1] for plan in self.plans]
+            return run.require_compatible(self.configs[self.workdir])
+        whole = [manifests.merged(self.workdir, plan) for plan in self.plans]
         preflight.check_directory(self.workdir, whole)
 
     def is_finished(self) -> bool:

@@ -11,12 +11,11 @@ import emergent_icl
 from emergent_icl import cli
 from emergent_icl.data.bank import Bank
 from emergent_icl.data.classes import split
-from emergent_icl.data.memo import Memo
 from emergent_icl.data.sequences import Sampler
 from emergent_icl.runs import checkpoints
 from emergent_icl.runs.directory import RunDir
 from emergent_icl.training.devices import Devices
-from emergent_icl.training.setup import Setup
+from emergent_icl.training.setup import Resources, Setup
 
 ROOT = pathlib.Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "emergent_icl"]
@@ -65,7 +64,7 @@ def task(characters=60, drawings=20, **data):
 
 
 def setup(config):
-    return Setup.of(config, Devices.each()[0], Memo())
+    return Setup(config, Resources(Devices.each()[0]))
 
 
 def train(config, workdir):

@@ -21,6 +21,7 @@ from emergent_icl.tasks.pairs.task import Pairs
 from emergent_icl.training import computation, sweeps
 from emergent_icl.training.devices import Devices
 from emergent_icl.training.evaluation import Scorer
+from emergent_icl.training.sweeping import planning
 from tests import helpers, settings_page
 
 PAGES = [helpers.ROOT / "README.md", *sorted((helpers.ROOT / "docs").glob("*.md"))]
@@ -58,7 +59,7 @@ def test_a_study_plans_its_sweep_from_the_public_interface(name):
     assert imported <= public | {"from emergent_icl.training.sweeps import"}
     config = emergent_icl.get_config(helpers.ROOT / f"configs/{name}.py", {"eval_sequences": 9})
     blank = Bank.of(np.zeros((1623, 20, 1, 1, 1), np.uint8))
-    points = sweeps.plan(name, sweeps.SWEEPS[name], config, 1).members
+    points = planning.plan(name, sweeps.SWEEPS[name], config, 1).members
     computed = set()
     for config in (stages.config_at(member.config, 10**6) for member in points):
         task = Pairs(config)

@@ -15,10 +15,12 @@ import tqdm.auto
 
 from emergent_icl.analysis.heads import layers
 from emergent_icl.errors import naming_users_code, require
-from emergent_icl.models.layers import EPSILON, Mode
+from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import Weights
+from emergent_icl.models.ops import EPSILON
+from emergent_icl.tasks import indices
 from emergent_icl.tasks.batch import LAST, Batch, Targets
-from emergent_icl.tasks.forward import PLAIN, Model, Pass
+from emergent_icl.tasks.forward import Model, Pass
 
 Metric = Callable[[jax.Array], Any]  # Of outputs shaped as `Run.logits` gives them.
 _AXES = ("layer", "head", "token")
@@ -41,7 +43,7 @@ def patch(
     require(set(by) <= set(possible), f"by={tuple(by)} must name some of: {', '.join(possible)}.")
     wanted = model.task.targets(source, training=False)
 
-    @jax.jit
+    @indices.jit_with_checks
     def score(weights: Weights, batch: Batch, kept: Any, cell: Mapping[str, Any]) -> jax.Array:
         def hook(place: int, name: str) -> Any:
             where = cell["layer"][place] & cell["token"][:, None]
@@ -83,10 +85,10 @@ def attribute(
 
     def value(final: Any) -> tuple[jax.Array, Any]:
         hooks = {"layer0/query_input": lambda x: x, "final": final}
-        done = model(weights, batch, step, Mode(platform=PLAIN), hooks)
+        done = model(weights, batch, step, Mode(), hooks)
         return _measured(metric, done) if metric else _right_output(done), done.view.activations
 
-    @jax.jit
+    @indices.jit_with_checks
     def shares() -> tuple[Any, Any]:
         total, seen = value(lambda x: x)
         # The read-out is affine, so its value at 0 and its slope are all there is to it.
@@ -124,7 +126,7 @@ def attribute(
 
 def _measured(metric: Metric, done: Pass) -> jax.Array:
     """A value for each prediction counts where the task scores that."""
-    with naming_users_code():
+    with naming_users_code(), indices.checked("The metric"):
         values = metric(done.outputs[:, 0] if done.targets.places == LAST else done.outputs)
     each = jnp.shape(values) == done.targets.weights.shape and done.targets.weights.shape[1] > 1
     return _mean(values, done.targets) if each else jnp.mean(values)

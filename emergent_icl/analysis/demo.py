@@ -5,7 +5,7 @@ from emergent_icl.analysis.report import figures, studies
 from emergent_icl.runs.checkpoints import Row
 from emergent_icl.storage import files
 from emergent_icl.training import configs, sweeps
-from emergent_icl.training.sweeping import manifests, scheduler
+from emergent_icl.training.sweeping import planning, scheduler
 
 # Each glyph has five distorted drawings. That is few enough to memorise, and enough that a query
 # never repeats a drawing from its context.
@@ -29,7 +29,7 @@ SWEEP = sweeps.Sweep(
 def run(workdir: files.PathLike) -> str:
     """Trains both models, saves their curves, and says what each learned."""
     root = files.as_path(workdir)
-    plan = manifests.planned(root, "demo", SWEEP, configs.get_config("quick"), 1, {})
+    plan = planning.plan_in(root, "demo", SWEEP, configs.get_config("quick"), 1, {})
     scheduler.run([plan], workdir)
     (study,) = (study for study in studies.collect(workdir) if study.name == "demo")
     path = root / "curves.png"

@@ -30,10 +30,9 @@ class Choice:
 
 
 class Probe:
-    """`checked` says that its model has been compared with the one that trained."""
-
     def __init__(self, scorer: Scorer) -> None:
-        self.scorer, self.model, self.checked = scorer, scorer.model, False
+        self.scorer = scorer
+        self.model = scorer.model
         self._compiled = jax.jit(self._collect, static_argnums=3)
 
     def __call__(

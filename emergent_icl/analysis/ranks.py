@@ -7,7 +7,7 @@ from emergent_icl import plots
 from emergent_icl.errors import require
 from emergent_icl.tasks.batch import Batch, Score
 from emergent_icl.tasks.measures import COPIES, copies_note
-from emergent_icl.training import evaluation
+from emergent_icl.training import scoring
 
 _BINS = 16
 _Z = 1.96  # Standard errors to each side of a 95% interval.
@@ -16,7 +16,7 @@ _Z = 1.96  # Standard errors to each side of a 95% interval.
 def table(batch: Batch, measures: dict[str, Score]) -> pd.DataFrame:
     """Returns a row for each sequence: the batch's arrays of one number each, then its scores."""
     columns = {name: array for name, array in vars(batch).items() if np.ndim(array) == 1}
-    evaluation.summarize({"given": measures})  # Raises if the loss is not finite.
+    scoring.summarize({"given": measures})  # Raises if the loss is not finite.
     with np.errstate(invalid="ignore"):  # A measure may count none of a sequence's predictions.
         values = {name: score.total / np.float64(score.count) for name, score in measures.items()}
     frame = pd.DataFrame({**columns, **values})

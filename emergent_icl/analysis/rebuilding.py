@@ -1,6 +1,7 @@
 """Builds a saved run's task and model again, under the settings of a step or of a test."""
 
 import functools
+import weakref
 from collections.abc import Mapping
 from typing import Any
 
@@ -17,7 +18,8 @@ from emergent_icl.settings import reading, stages
 from emergent_icl.storage import cache, files
 from emergent_icl.tasks.forward import Model
 from emergent_icl.tasks.task import Task
-from emergent_icl.training import computation, configs
+from emergent_icl.training import configs
+from emergent_icl.training.checks import loading, resuming
 from emergent_icl.training.devices import Devices, Stores
 from emergent_icl.training.evaluation import Scorer
 
@@ -39,6 +41,8 @@ class Rebuilder:
         self._saved, self._memo = saved, Memo()
         self._place = {"data.path": saved.record["data"]["path"]}
         self._kept = functools.lru_cache(8)(lambda build, values: build(dict(values)))
+        self._stores = Stores()
+        self._checked_until = weakref.WeakKeyDictionary[Probe, int]()
         cache.cache_compilation()
         if saved.config.recipe in configs.shipped():
             configs.load_plugin(saved.config.recipe)
@@ -67,20 +71,26 @@ class Rebuilder:
         )
 
     def probe(self, weights: Weights, step: int, changes: Mapping[str, Any] | None = None) -> Probe:
-        """Returns the model of a step, if the code is still that which trained it."""
-        saved = self._saved
-        config = stages.config_at(saved.config, step, examining=True)
+        """Returns the model of a step, if its forward pass is still that which the run trained.
+
+        With `changes`, which say where the data is, it is readied for scoring many sequences.
+        """
+        config = stages.config_at(self._saved.config, step, examining=True)
         probe = self._built(self._probe, config)
-        if not probe.checked:
-            start, recorded = stages.start_of(config, step), saved.record["computation"]
-            current = computation.of_loaded(probe.model, weights, start, recorded)
-            identity.require_same_code(saved.record, current, saved.path, step)
-            probe.checked = True
-        return self._built(self._probe, settings.changed(config, changes)) if changes else probe
+        # Only a hook can make the pass depend on the step.
+        checked_until = self._checked_until.get(probe, -1)
+        if checked_until < (step if config.hooks else 0):
+            loading.require_same_forward_pass(
+                self._saved, probe.model, weights, step, self._devices
+            )
+            self._checked_until[probe] = step
+        if changes:
+            return self._built(self._fast_probe, settings.changed(config, changes))
+        return probe
 
     def _built(self, build: Any, config: ConfigDict) -> Any:
         values = settings.flatten(config)
-        if reading.has_users_code(config):
+        if resuming.users_files(config):
             return build(values)
         return self._kept(build, tuple(values.items()))
 
@@ -93,9 +103,15 @@ class Rebuilder:
         return task
 
     def _probe(self, values: dict[str, Any]) -> Probe:
-        model = Model(self._task(values))
-        devices = Devices.everything(model.task.config, every_host=False)
-        return Probe(Scorer(model, devices, Stores(devices)))
+        return Probe(Scorer(Model(self._task(values)), self._devices, self._stores, forms={}))
+
+    def _fast_probe(self, values: dict[str, Any]) -> Probe:
+        forms = loading.agreeing_forms(Model(self._task(values)), self._devices)
+        return Probe(Scorer(Model(self._task(values)), self._devices, self._stores, forms))
+
+    @functools.cached_property
+    def _devices(self) -> Devices:
+        return Devices.everything(every_host=False)
 
     def _checked(self, changes: Mapping[str, Any]) -> dict[str, Any]:
         if not changes:

@@ -24,7 +24,8 @@ from emergent_icl.tasks import draws
 from emergent_icl.tasks.draws import Exam
 from emergent_icl.tasks.hooks import Hooks, listed
 from emergent_icl.tasks.shown import Shown
-from emergent_icl.training import evaluation
+from emergent_icl.training import scoring
+from emergent_icl.training.checks import resuming
 
 
 def load(workdir: files.PathLike, step: int | None = None) -> "Run":
@@ -45,6 +46,7 @@ class Run(Snapshot):
       step: The step of these weights.
       steps: All the saved steps. The initial weights are step 0.
       metrics: The run's evaluations, one row each, also those after `step`.
+      sources: The text of the user's files as the run began with them, by file name.
       origin: Where its first weights came from, if from another run.
     """
 
@@ -52,6 +54,7 @@ class Run(Snapshot):
         self._saved, self._rebuilder = source, Rebuilder(source)
         self.config: ConfigDict = source.config
         self.metrics = pd.DataFrame(source.metrics)
+        self.sources = source.sources
         self.origin: dict[str, Any] | None = source.record.get("origin")
         self._restore(step)
         self.steps = source.steps()
@@ -74,7 +77,7 @@ class Run(Snapshot):
         other._as_trained, other.steps = False, [self.step]
         return other
 
-    def export(self, path: files.PathLike) -> None:
+    def export(self, path: files.PathLike, sources: bool = False) -> None:
         """Writes these weights, the config and the metrics as one file, which `load` opens."""
         target = files.as_path(path)
         require(target.suffix == ".npz", f"{path} must end in .npz.")
@@ -82,7 +85,14 @@ class Run(Snapshot):
         if target.exists():
             exports.read(target)  # Only an earlier export may be replaced.
         flat, source = arrays.flat({"weights": self._weights}), self._saved
-        export = exports.Export(self.step, flat, self.config, source.record, self._own_metrics)
+        export = exports.Export(
+            self.step,
+            flat,
+            self.config,
+            source.record,
+            self._own_metrics,
+            self.sources if sources else {},
+        )
         exports.write(target, export)
 
     def evaluate(
@@ -107,7 +117,7 @@ class Run(Snapshot):
         """
         changes, heads = self._rebuilder.changes(path, data), list(ablate)
         exams = self._exams(changes, evaluators, sequences)
-        scores: evaluation.Scores = {}
+        scores: scoring.Scores = {}
         if heads:
             for exam in exams:
                 typical = self._rebuilder.task(changes).show(exam.batch.rows(slice(TYPICAL)))
@@ -117,7 +127,10 @@ class Run(Snapshot):
         for row in self._own_metrics:
             if row["step"] == self.step and "train/loss" in row:
                 metrics["train/loss"] = row["train/loss"]
-        return metrics | evaluation.summarize(scores or self._scores(changes, exams, hooks))
+        found = scoring.summarize(scores or self._scores(changes, exams, hooks))
+        if not (heads or hooks or data) and sequences in (None, self.config.eval_sequences):
+            self._compare_with_record(found)
+        return metrics | found
 
     def score(
         self,
@@ -153,7 +166,9 @@ class Run(Snapshot):
         history = self.head_score_history(sequences)
         if len(self.steps) == 1:
             return mechanism.heat_map(history)
-        return mechanism.plot_scores(history, self.metrics, self._saved.record["chances"])
+        return mechanism.plot_scores(
+            history, self.metrics, self._saved.record["chances"], self._saved.record.get("measures")
+        )
 
     def plot_ranks(self, what: str | Shown = "", **options: Any) -> plots.Figure:
         """Plots accuracy against the rank of the query's class. Arguments as in `score`."""
@@ -164,7 +179,22 @@ class Run(Snapshot):
     def plot_curves(self) -> plots.Figure:
         source = self._saved
         require(source.metrics, f"{source.path} has no evaluation yet.")
-        return curves.draw(source.metrics, source.record["chances"], self.config.stages)
+        return curves.draw(
+            source.metrics,
+            source.record["chances"],
+            self.config.stages,
+            source.record.get("measures"),
+        )
+
+    def _compare_with_record(self, found: dict[str, float]) -> None:
+        """Says which of the run's own figures at this step the present code does not repeat."""
+        for row in self._own_metrics:
+            if row["step"] == self.step:
+                platform = jax.default_backend()
+                keys = resuming.unrepeated(row, found, self._saved.record, self.config, platform)
+                if keys:
+                    listed = ", ".join(f"{k} was {row[k]:.4g} and is {found[k]:.4g}" for k in keys)
+                    tell(f"This no longer repeats the run's own evaluation: {listed}.")
 
     def _restore(self, step: int | None) -> None:
         self.step, found = self._saved.at(step)
@@ -185,9 +215,12 @@ class Run(Snapshot):
 
     def _scores(
         self, changes: dict[str, Any], exams: list[Exam], hooks: Hooks | None
-    ) -> evaluation.Scores:
+    ) -> scoring.Scores:
         scorer = self._rebuilder.probe(self._weights, self.step, changes).scorer
-        scores = scorer(scorer.devices.replicate(self._weights), self.step, exams, hooks)
+        if hooks:
+            scores = scorer.with_hooks(self._weights, self.step, exams, hooks)
+        else:
+            scores = scorer.start(self._weights, self.step, exams)()
         for name, measures in scores.items():
             if "copied_queries" in measures:
                 share = measures["copied_queries"].mean()

@@ -19,7 +19,6 @@ from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import Weights
 from emergent_icl.tasks import draws
 from emergent_icl.tasks.batch import Batch
-from emergent_icl.tasks.forward import PLAIN
 from emergent_icl.tasks.hooks import Hooks
 from emergent_icl.tasks.shown import Shown
 
@@ -44,7 +43,7 @@ class Snapshot:
         self._require_like_ours(params)
         batch = self._asked(samples, None)
         model = self._rebuilder.probe(self._weights, self.step).model
-        weights, mode = Weights(params, self._weights.norms), Mode(platform=PLAIN)
+        weights, mode = Weights(params, self._weights.norms), Mode()
         (total, count), _ = model.loss(weights, batch, self.step, mode, hooks)
         return total.sum() / count.sum()
 

@@ -14,7 +14,7 @@ from collections.abc import Mapping, Sequence
 
 from emergent_icl import settings
 from emergent_icl.errors import UserError, tell
-from emergent_icl.runs import checkpoints, directory, rows
+from emergent_icl.runs import checkpoints, directory, migrations, rows
 from emergent_icl.runs.directory import RunDir
 from emergent_icl.runs.rows import Row
 from emergent_icl.storage import files
@@ -105,7 +105,7 @@ def _read_run(run: RunDir, root: files.Path) -> Status:
     except _MALFORMED as error:  # One broken run must not hide the others.
         tell(f"Cannot read {run.path}: {error}")
         return Status(folder, "unreadable")
-    return Status(folder, state, record.get("kept", {}) | values, step, row, age)
+    return Status(folder, state, migrations.values(record, values), step, row, age)
 
 
 def _planned(root: files.Path) -> list[Status]:
@@ -115,7 +115,7 @@ def _planned(root: files.Path) -> list[Status]:
         if path.suffix != ".json" or path.name.startswith("."):
             continue
         try:
-            manifest = files.read_json(path)
+            manifest = migrations.manifest(files.read_json(path))
             for point in manifest["points"]:
                 if point["label"] in manifest.get("dropped", ()):
                     continue

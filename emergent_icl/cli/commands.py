@@ -74,7 +74,14 @@ def sweep(call: Invocation) -> None:
             cluster.stand_alone()
         prepare = functools.partial(configs.load, given.plugin, given.config)
         scheduler.run(
-            plans, given.workdir, given.parallel, shard, prepare, given.spread, bool(hosts)
+            plans,
+            given.workdir,
+            given.parallel,
+            shard,
+            prepare,
+            given.spread,
+            bool(hosts),
+            given.stack,
         )
     if is_lead:
         print(scheduler.listing(plans, given.workdir, shard))
@@ -87,11 +94,20 @@ def status(call: Invocation) -> None:
     print(status.table(status.read(call.flags.workdir)))
 
 
+def drop(call: Invocation) -> None:
+    """Take abandoned points out of a sweep. Their runs are not deleted."""
+    from emergent_icl.training.sweeping import manifests
+
+    remaining = manifests.drop(call.flags.workdir, call.flags.point, call.flags.sweep)
+    print(f"The points that remain: {', '.join(map(repr, remaining)) or 'none'}.")
+
+
 def report(call: Invocation) -> None:
     """Write figures, tables, verdicts and a web page for a run, a sweep or a folder of runs."""
     from emergent_icl.analysis.report import page
 
-    print(page.write(call.flags.workdir, call.flags.corpus))
+    metrics = [name.strip() for name in call.flags.metrics.split(",") if name.strip()]
+    print(page.write(call.flags.workdir, call.flags.corpus, metrics))
 
 
 def sweep_plans(call: Invocation, workdir: str) -> list["Plan"]:
@@ -105,7 +121,7 @@ def sweep_plans(call: Invocation, workdir: str) -> list["Plan"]:
     from emergent_icl.settings import parsing
     from emergent_icl.storage import files
     from emergent_icl.training import sweeps
-    from emergent_icl.training.sweeping import manifests
+    from emergent_icl.training.sweeping import manifests, planning
 
     axes = {}
     for axis in call.flags.grid:
@@ -120,7 +136,7 @@ def sweep_plans(call: Invocation, workdir: str) -> list["Plan"]:
         keys = manifests.order_of_axes(files.as_path(workdir), list(axes)) if workdir else axes
         chosen[sweeps.grid_name(keys)] = sweeps.grid({key: axes[key] for key in keys})
     require(chosen, "sweep needs --sweep=NAME, such as burstiness or all, or --grid=KEY=A,B.")
-    plan = functools.partial(manifests.planned, files.as_path(workdir)) if workdir else sweeps.plan
+    plan = functools.partial(planning.plan_in, files.as_path(workdir)) if workdir else planning.plan
     return [
         plan(name, sweep, call.config, call.flags.seeds, call.overrides)
         for name, sweep in chosen.items()
@@ -199,11 +215,23 @@ _SWEEP: Flags = {
     "grid": ([], "KEY=VALUE,VALUE,... to vary; repeat it for a grid over several keys"),
     "seeds": (3, "runs per point, with seeds counting up from config.seed"),
     "parallel": (0, "runs at a time on this host; 0 for one on each device or CPU core"),
+    "stack": (
+        0,
+        "runs that train in one program; 0 for 1 on a CPU, or as many as suit an accelerator",
+    ),
     "spread": (False, "train one run at a time, over all devices of all hosts"),
     "shard": ("0/1", "I/N: run the Ith of N parts, counting from 0"),
     "list": (False, "list the runs and their states, and start none"),
 }
-_CORPUS = {"corpus": ("", "a UTF-8 text file whose word frequencies make Figure 6b")}
+_REPORT = {
+    "metrics": ("", "the metrics to show, separated by commas, such as icl,train/loss"),
+    "corpus": ("", "a UTF-8 text file whose word frequencies make Figure 6b"),
+}
+
+_DROP = {
+    "point": ([], "the label of a point; repeat it for several"),
+    "sweep": ("", "the sweep's name, if the work directory has several"),
+}
 
 COMMANDS = {
     "demo": Command(demo, {"workdir": ("runs/demo", "where to train")}),
@@ -213,5 +241,6 @@ COMMANDS = {
     "sample": Command(sample, {**_CONFIG, **_SAMPLE}),
     "sweep": Command(sweep, {**_CONFIG, **_WORKDIR, **_SWEEP, **_CLUSTER}),
     "status": Command(status, _WORKDIR),
-    "report": Command(report, {**_WORKDIR, **_CORPUS, **_PLUGIN}),
+    "drop": Command(drop, {**_WORKDIR, **_DROP}),
+    "report": Command(report, {**_WORKDIR, **_REPORT, **_PLUGIN}),
 }

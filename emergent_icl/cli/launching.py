@@ -12,6 +12,7 @@ from emergent_icl.cli import commands, flags
 from emergent_icl.cli.flags import Invocation
 from emergent_icl.errors import require
 from emergent_icl.launch.job import PATH_SETTINGS, Job
+from emergent_icl.runs.directory import RunDir
 from emergent_icl.settings import plugins
 from emergent_icl.storage import files
 from emergent_icl.training import configs
@@ -46,15 +47,15 @@ def job_of(arguments: list[str], offline: bool = True) -> Job:
     worker_command = [call.command, "--distributed", *_worker_flags(call, shipped)]
     worker_command += [f"--config.{key}={value}" for key, value in call.overrides.items()]
     if call.command == "train":
-        return Job(
-            "train", workdir, worker_command, shipped, {workdir: settings.resolved(call.config)}
-        )
+        former_defaults = {} if offline else RunDir(workdir).former_defaults()
+        config = settings.resolved(settings.changed(call.config, former_defaults, as_defaults=True))
+        return Job("train", workdir, worker_command, shipped, {workdir: config})
     require(given.parallel <= 1 or not given.spread, "Give one of --spread and --parallel.")
     plans = commands.sweep_plans(call, "" if offline else given.workdir)
     members = scheduler.members_of(plans, scheduler.shard_of(given.shard))
     require(members, f"--shard={given.shard} holds no run.")
     for member in members:
-        for key, path in _local_paths(member.shared).items():
+        for key, path in _local_paths(member.point_config).items():
             require(path in shipped, f"A sweep over {key} needs gs:// paths, not {path}.")
     runs = {workdir / member.folder: member.config for member in members}
     return Job("sweep", workdir, worker_command, shipped, runs, plans, given.spread)

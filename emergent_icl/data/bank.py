@@ -6,7 +6,6 @@ from collections.abc import Sequence
 import numpy as np
 
 from emergent_icl.errors import require
-from emergent_icl.storage.memory import free_bytes, require_memory  # noqa: F401
 
 
 @dataclasses.dataclass(frozen=True)

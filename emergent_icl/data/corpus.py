@@ -10,6 +10,7 @@ import math
 import numpy as np
 from ml_collections import ConfigDict
 
+from emergent_icl import settings
 from emergent_icl.data.readers.texts import read, read_as_before
 from emergent_icl.data.words import split
 from emergent_icl.errors import require
@@ -73,13 +74,20 @@ class Corpus:
     passage: int
 
     @classmethod
+    @settings.reads(
+        "data.path",
+        "data.unit",
+        "data.fold_case",
+        "data.holdout_share",
+        "data.holdout_from",
+        "data.former_reading",
+    )
     def load(cls, data: ConfigDict) -> "Corpus":
         """Reads, cuts and splits the text that `config.data` describes."""
         path = files.as_path(data.path)
         require(path.exists(), f"data.path={data.path} does not exist.")
-        former_reading = data.get("former_reading", False)
-        text = read_as_before(path) if former_reading else read(path)
-        units = split(text, data.unit, data.fold_case, former_reading)
+        text = read_as_before(path) if data.former_reading else read(path)
+        units = split(text, data.unit, data.fold_case, data.former_reading)
 
         # Number the tokens in order of first appearance, then again by their training frequency.
         numbers: dict[str, int] = collections.defaultdict(itertools.count().__next__)

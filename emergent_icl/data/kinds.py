@@ -1,6 +1,7 @@
 """The kinds of sequence. Any kind, drawn from any pool, can train a model or evaluate one."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -126,6 +127,7 @@ class Kind:
       any_own_label: Any label that the query's class owns is right.
       needs_memory: The answer involves trained labels, so holdout classes make no sense.
       own_labels: The query's answer is its class's own label, so training on it teaches those.
+      may_use_any_kind: Its sampler may call other kinds, and so read their settings.
 
     >>> Kind(non_bursty, pool="rare", any_own_label=True).closed
     False
@@ -137,19 +139,20 @@ class Kind:
     any_own_label: bool = False
     needs_memory: bool = False
     own_labels: bool = True
+    may_use_any_kind: bool = True
 
 
+_Basic = functools.partial(Kind, may_use_any_kind=False)
 KINDS: dict[str, Kind] = {
-    "bursty": Kind(bursty, "zipf"),
-    "non_bursty": Kind(non_bursty, "zipf", any_own_label=True, needs_memory=True),
-    "icl": Kind(icl, "holdout", closed=True, own_labels=False),
-    "icl_any_labels": Kind(icl_any_labels, "holdout", closed=True, own_labels=False),
-    "icl_published": Kind(icl_published, "holdout", closed=True, own_labels=False),
-    "iwl": Kind(iwl, any_own_label=True, needs_memory=True),
-    "flip": Kind(flip, closed=True, needs_memory=True, own_labels=False),
-    "ciwl": Kind(ciwl, needs_memory=True),
+    "bursty": _Basic(bursty, "zipf"),
+    "non_bursty": _Basic(non_bursty, "zipf", any_own_label=True, needs_memory=True),
+    "icl": _Basic(icl, "holdout", closed=True, own_labels=False),
+    "icl_any_labels": _Basic(icl_any_labels, "holdout", closed=True, own_labels=False),
+    "icl_published": _Basic(icl_published, "holdout", closed=True, own_labels=False),
+    "iwl": _Basic(iwl, any_own_label=True, needs_memory=True),
+    "flip": _Basic(flip, closed=True, needs_memory=True, own_labels=False),
+    "ciwl": _Basic(ciwl, needs_memory=True),
 }
-SHIPPED = tuple(KINDS.values())
 
 
 def evaluator(name: str) -> tuple[Kind, str]:

@@ -37,7 +37,7 @@ def uses(config: ConfigDict, *names: str) -> bool:
     drawn = [kinds.KINDS[name] for name, _, _ in mixture(config.data)]
     drawn += [kinds.evaluator(name)[0] for name in config.evaluators]
     wanted = [kinds.KINDS.get(name) for name in names]
-    return any(kind in wanted or kind not in kinds.SHIPPED for kind in drawn)
+    return any(kind in wanted or kind.may_use_any_kind for kind in drawn)
 
 
 def rest(data: ConfigDict) -> float:

@@ -71,6 +71,10 @@ class RunDir:
     def metrics_file(self) -> files.Path:
         return self.path / "metrics.jsonl"
 
+    @property
+    def sources_file(self) -> files.Path:
+        return self.path / "sources.json"
+
     def exists(self) -> bool:
         """Returns whether a run has begun here."""
         return (self.path / "run.json").exists() and (self.path / "config.json").exists()
@@ -97,13 +101,13 @@ class RunDir:
         path = self.path / "run.json"
         return checked(files.read_json(path), path, saved), saved
 
-    def continued(self, config: ConfigDict) -> ConfigDict:
-        """Returns a command's config with the former defaults, if any, that this run keeps."""
-        return migrations.continued(config, self.kept())
-
-    def kept(self) -> dict[str, Any]:
+    def former_defaults(self) -> dict[str, Any]:
         """Returns the defaults of an earlier release that this run still trains with."""
         return self.record().get("kept", {}) if self.exists() else {}
+
+    def sources(self) -> dict[str, str]:
+        """Returns the text of the user's files as the run began with them, by file name."""
+        return files.read_json(self.sources_file) if self.sources_file.exists() else {}
 
     def metrics(self) -> list[Row]:
         """Returns training's evaluations and the results measured afterwards, merged by step."""
@@ -125,7 +129,7 @@ class RunDir:
         written, undamaged = self.readable_metrics()
         if not undamaged:
             tell(f"{self.metrics_file} has damaged lines, which are passed over.")
-        return migrations.rows(record, written)
+        return rows.retired_apart(record, migrations.rows(record, written))
 
     def readable_metrics(self) -> tuple[list[Row], bool]:
         """Returns the rows of metrics.jsonl as written, and whether no line was damaged."""

@@ -24,6 +24,7 @@ class Export:
     config: ConfigDict
     record: directory.Record
     metrics: list[Row]
+    sources: dict[str, str] = dataclasses.field(default_factory=dict)
 
 
 def write(path: files.Path, export: Export, compress: bool = True) -> None:
@@ -32,6 +33,7 @@ def write(path: files.Path, export: Export, compress: bool = True) -> None:
     description["step"] = export.step
     description["config"] = export.config.to_dict()
     description["metrics"] = export.metrics
+    description["sources"] = export.sources
     weights = {name: array for name, array in export.arrays.items() if name.startswith("weights/")}
     files.write(path, npz.pack(weights, description, _DESCRIPTION, compress))
 
@@ -52,8 +54,9 @@ def read(path: files.Path) -> Export:
     step = record.pop("step")
     config = record.pop("config")
     metrics = record.pop("metrics")
+    sources = record.pop("sources", {})
     arrays = migrations.state(arrays, step, metrics)
-    return Export(step, arrays, migrations.config(record, config), record, metrics)
+    return Export(step, arrays, migrations.config(record, config), record, metrics, sources)
 
 
 def _advice(path: files.Path) -> str:

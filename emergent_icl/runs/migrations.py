@@ -14,19 +14,17 @@ from ml_collections import ConfigDict
 
 from emergent_icl import settings
 from emergent_icl.errors import tell
-from emergent_icl.runs import identity
 
-FORMAT = 3
-ASKED = "test"  # What format 2 digested of an evaluator is a part of its own.
+FORMAT = 4
 Record = dict[str, Any]
 Row = dict[str, float]
 Arrays = dict[str, np.ndarray]
 
 # The defaults of formats 1 and 2 that have changed since, by task. Every task but `pairs` then
 # predicted tokens.
-_TOKEN_DEFAULTS = {"loss": "cross_entropy", "model.embedding_std": 0.02}
+_TOKEN_DEFAULTS = {"model.embedding_std": 0.02}
 _FORMAT_2_DEFAULTS: dict[str, dict[str, Any]] = {
-    "pairs": {"loss": "cross_entropy", "data.icl_labels": "first", "data.fresh_shots": True},
+    "pairs": {"data.icl_labels": "first", "data.fresh_shots": True},
     "text": {
         **_TOKEN_DEFAULTS,
         "data.holdout_from": "end",
@@ -34,6 +32,14 @@ _FORMAT_2_DEFAULTS: dict[str, dict[str, Any]] = {
         "data.score_unknown": True,
     },
 }
+# The default evaluators up to format 3.
+FORMER_EVALUATORS = (
+    "icl", "icl_trained", "icl_any_labels", "iwl", "iwl_common", "iwl_rare", "flip", "ciwl"
+)  # fmt: skip
+# Every config of formats 1 to 3 has this setting, and no later one. That dates a config wherever it
+# is found, even if a kill left it beside a newer record.
+_FROZEN_ENCODER = "model.frozen_encoder"
+_TOKEN_TASKS = ("markov", "recall", "text")
 # In formats 1 and 2 these sweeps had other points, and their bases set the keys below.
 REDEFINED_SWEEPS = ("burstiness", "classes", "polysemy", "variation", "zipf", "architecture")
 SWEEP_BASES = (
@@ -59,7 +65,72 @@ def values(record: Mapping[str, Any], saved: Mapping[str, Any]) -> dict[str, Any
     Returns:
       Its values by dotted key. Settings that were added since are missing.
     """
-    return settings.flatten(saved) | record.get("kept", {})
+    former_defaults = record.get("kept", {})
+    found = settings.flatten(saved)
+    # The saved evaluators stand, since data.protocol may have added one to the default.
+    found |= {key: value for key, value in former_defaults.items() if key != "evaluators"}
+    if _FROZEN_ENCODER not in found:
+        return found
+    task = found.get("task", "pairs")
+    if task == "text":  # Also for the ancestor of a warm start, which has no record of its own.
+        found["data.former_reading"] = True
+    # A user's task of format 3 may have another loss of its own. Its `loss` is left as it was.
+    if task in ("pairs", *_TOKEN_TASKS) or began_before_format_3(former_defaults):
+        found = _without_cross_entropy(found)
+    if task in _TOKEN_TASKS:  # They have no encoder, and ignored the setting.
+        found[_FROZEN_ENCODER] = False
+    return _without_frozen_encoder(found)
+
+
+def _without_cross_entropy(old: dict[str, Any]) -> dict[str, Any]:
+    """`loss=cross_entropy` was a second name for the task's own loss."""
+
+    def renamed(key: str, value: Any) -> Any:
+        return "task" if (key, value) == ("loss", "cross_entropy") else value
+
+    new = {key: renamed(key, value) for key, value in old.items()}
+    new["stages"] = [(step, key, renamed(key, value)) for step, key, value in old.get("stages", ())]
+    return new
+
+
+def _without_frozen_encoder(old: dict[str, Any]) -> dict[str, Any]:
+    """`model.frozen_encoder` was a second name for `encoder` in `optimizer.frozen`."""
+    both = (_FROZEN_ENCODER, "optimizer.frozen")
+    stages = old.get("stages", ())
+
+    def frozen_after(step: int) -> list[str]:
+        ordered = sorted(stages, key=lambda stage: stage[0])
+        current = old | {key: value for start, key, value in ordered if start <= step}
+        modules = list(current.get("optimizer.frozen", ()))
+        if current[_FROZEN_ENCODER] and "encoder" not in modules:
+            modules.append("encoder")
+        return modules
+
+    new_stages = []
+    for step, key, value in stages:
+        stage = (
+            (step, "optimizer.frozen", frozen_after(step)) if key in both else (step, key, value)
+        )
+        if stage not in new_stages:
+            new_stages.append(stage)
+    new = old | {"optimizer.frozen": frozen_after(0), "stages": new_stages}
+    del new[_FROZEN_ENCODER]
+    return new
+
+
+def _with_format_3_defaults(
+    former_defaults: Mapping[str, Any], configs: Sequence[Mapping[str, Any]]
+) -> dict[str, Any]:
+    """Brings the `kept` of format 3 up to date, given the saved configs that it applies to."""
+    new = {key: value for key, value in former_defaults.items() if key != "loss"}
+    defaults = (FORMER_EVALUATORS, (*FORMER_EVALUATORS, "icl_published"))
+    if all(tuple(config["evaluators"]) in defaults for config in configs):
+        new["evaluators"] = FORMER_EVALUATORS
+    if all(config.get("task") == "text" for config in configs):
+        new["data.former_reading"] = True
+    if all(config["data.source"] == "folder" and not config["data.label"] for config in configs):
+        new["data.label"] = "path"  # Format 3 read owlTrain beside owlTest, which is now refused.
+    return new
 
 
 def config(record: Mapping[str, Any], saved: Mapping[str, Any]) -> ConfigDict:
@@ -75,10 +146,6 @@ def of_ancestor(saved: Mapping[str, Any]) -> ConfigDict:
     return config({"kept": _format_2_defaults(saved)}, saved)
 
 
-def continued(given: ConfigDict, kept: Mapping[str, Any]) -> ConfigDict:
-    return settings.changed(given, kept, as_defaults=True)
-
-
 def _format_2_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
     """Returns the former defaults that a config of format 1 or 2 did not override."""
     values = settings.flatten(saved)
@@ -91,11 +158,22 @@ def _format_2_defaults(saved: Mapping[str, Any]) -> dict[str, Any]:
 
 def record(old: Record, saved: Mapping[str, Any]) -> Record:
     """Brings the content of run.json up to date, given that of config.json."""
-    if old["emergent_icl_format"] == FORMAT:
-        return _without_seeded_digests(old, saved)
+    new = _record_of_current_format(old, saved)
+    flat = settings.flatten(saved)
+    if _FROZEN_ENCODER not in flat:
+        return new
+    return new | {"kept": _with_format_3_defaults(new.get("kept", {}), [flat])}
+
+
+def _record_of_current_format(old: Record, saved: Mapping[str, Any]) -> Record:
+    # Formats 2 and 3 recorded digests of programs, which no release since can compute.
+    new = {key: value for key, value in old.items() if key != "computation"}
+    new["emergent_icl_format"] = FORMAT
+    if old["emergent_icl_format"] >= 3:
+        return new
     from emergent_icl.runs import recomputed
 
-    new = {**old, "emergent_icl_format": FORMAT, "kept": _format_2_defaults(saved)}
+    new["kept"] = _format_2_defaults(saved)
     new["began"] = old["emergent_icl_format"]
     values = settings.flatten(saved)
     task = values.get("task", "pairs")
@@ -107,43 +185,31 @@ def record(old: Record, saved: Mapping[str, Any]) -> Record:
         new["chances"] = recomputed.pairs_chances(new["kept"] | values)
     elif task == "recall":
         new["chances"] = recomputed.recall_chances(config(new, saved), list(old["chances"]))
-    length = values["data.context_length" if task == "pairs" else "data.length"]
-    computation = {"digests": {}, **old.get("computation", {}), "draws": max(64, 2**15 // length)}
-    renamed = {"model, hooks, loss or metrics": identity.STEP, "evaluator": ASKED}
-    for before, after in renamed.items():
-        digests = computation["digests"].items()
-        computation["digests"] = {part.replace(before, after): digest for part, digest in digests}
-    return new | {"computation": computation}
-
-
-def _without_seeded_digests(old: Record, saved: Mapping[str, Any]) -> Record:
-    """0.3.0 digested a step with scores that could depend on the seed, which kept seeds apart."""
-    digests = old["computation"]["digests"]
-    if identity.SCORING in digests or saved.get("task", "pairs") in ("pairs", "recall"):
-        return old
-    blank = {part: "" for part in digests if part.startswith(identity.STEP)}
-    return old | {"computation": old["computation"] | {"digests": digests | blank}}
-
-
-def asked(task: Any, name: str, batch: Any) -> Any:
-    """Returns what format 2 digested of an evaluator's sequences."""
-    from emergent_icl.data import kinds
-    from emergent_icl.tasks.pairs.task import Pairs
-
-    references = dict(task.references(name, batch))
-    if isinstance(task, Pairs):
-        return batch, references["answers"], "closed" if kinds.evaluator(name)[0].closed else "open"
-    references.pop("rank")
-    return batch, references if task.config.task == "markov" else None, ""
+    return new
 
 
 def manifest(old: dict[str, Any]) -> dict[str, Any]:
     """Brings the content of a sweep's manifest up to date."""
     if "kept" not in old:
         old = _manifest_of_format_3(old)
-    if "common" in old:
+    configs = [settings.flatten(point["config"]) for point in old["points"]]
+    if _FROZEN_ENCODER not in configs[0]:
         return old
-    return old | {"common": _common_values(old["points"]), "dropped": []}
+    kept = _with_format_3_defaults(old["kept"], configs)
+    renamed = {_FROZEN_ENCODER: "optimizer.frozen"}
+    points = []
+    for point, saved in zip(old["points"], configs):
+        new = values({"kept": kept}, saved)
+        changed = [renamed.get(key, key) for key in point["changes"]]
+        points.append(point | {"config": new, "changes": {key: new[key] for key in changed}})
+    facet = old.get("facet", "")
+    return old | {
+        "points": points,
+        "facet": renamed.get(facet, facet),
+        "kept": kept,
+        "common": _common_values(points),
+        "dropped": old.get("dropped", []),
+    }
 
 
 def _manifest_of_format_3(old: dict[str, Any]) -> dict[str, Any]:
@@ -174,8 +240,8 @@ def _common_values(points: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
 
 
 def began_before_format_3(former_defaults: Mapping[str, Any]) -> bool:
-    """Whether a sweep with these former defaults was begun in format 1 or 2."""
-    return bool(former_defaults)
+    """Whether a run or sweep with these former defaults was begun in format 1 or 2."""
+    return "data.icl_labels" in former_defaults or "model.embedding_std" in former_defaults
 
 
 def rows(record: Record, written: list[Row]) -> list[Row]:
@@ -202,5 +268,5 @@ def initial(config: ConfigDict, facts: Record, latest: Arrays) -> Arrays:
 
 def mention(former_defaults: Mapping[str, Any], subject: object) -> None:
     """Tells the user which former defaults a run or a sweep goes on with."""
-    listed = ", ".join(f"{key}={value}" for key, value in former_defaults.items() if key != "loss")
+    listed = ", ".join(f"{key}={value}" for key, value in former_defaults.items())
     tell(f"An earlier release began {subject}, which keeps its {listed}.")

@@ -18,7 +18,7 @@ from emergent_icl.runs.directory import Record, RunDir
 from emergent_icl.runs.events import EventLog
 from emergent_icl.runs.migrations import FORMAT
 from emergent_icl.runs.npz import Arrays
-from emergent_icl.runs.rows import Row, to_line
+from emergent_icl.runs.rows import Row, retired_apart, to_line
 from emergent_icl.storage import files, locks
 
 _LIBRARIES = (
@@ -62,6 +62,12 @@ class Recorder:
         self._rows_drawn = 0
         self._drawn_at = time.monotonic()
 
+    def retire(self, keys: list[str], step: int) -> None:
+        """Notes that these metrics have had another definition so far. Call it before `rewind`."""
+        self._record.setdefault("retired", []).append({"until": step, "keys": keys})
+        for key in keys:
+            self._record.get("untrained", {}).pop(key, None)
+
     def rewind(self, checkpoint: Checkpoint | None) -> None:
         """Puts the run back to how it stood at a checkpoint, or at step 0 for None."""
         run = self._run
@@ -72,6 +78,10 @@ class Recorder:
 
         earlier = [row for row in written if row["step"] <= step]
         self.rows = _with_checkpointed_rows(run, earlier, checkpoint, undamaged)
+        # What is evaluated again from here on is under the present definitions.
+        for entry in self._record.get("retired", ()):
+            entry["until"] = min(entry["until"], step)
+        self.rows = retired_apart(self._record, self.rows)
         self._rows_saved = len(self.rows)
         self._first_step = step
         content = "".join(map(to_line, self.rows)).encode()
@@ -79,13 +89,20 @@ class Recorder:
             files.write(run.metrics_file, content)
         self._events.rewind(self.rows)
 
-    def begin(self, facts: Record, machine: Mapping[str, object], initial: Arrays | None) -> None:
+    def begin(
+        self,
+        facts: Record,
+        machine: Mapping[str, object],
+        initial: Arrays | None,
+        sources: Mapping[str, str],
+    ) -> None:
         """Records that training starts or resumes. With no step to train, run.json stays as it is.
 
         Args:
           facts: Entries for run.json, which replace any that it has.
           machine: The devices and hosts.
           initial: The weights, if the run is at step 0.
+          sources: The text of the user's files, which is kept if the run has none yet.
         """
         self._record = {"emergent_icl_format": FORMAT, **self._record, **facts}
         if self._first_step == self._config.steps:
@@ -106,6 +123,8 @@ class Recorder:
         self._record.pop("diverged_by_step", None)
         self._write_record()
 
+        if sources and not self._run.sources_file.exists():
+            files.write_json(self._run.sources_file, sources)
         if initial is not None:
             export = exports.Export(0, initial, self._config, self._record, [])
             exports.write(self._run.initial, export, compress=False)
@@ -134,6 +153,11 @@ class Recorder:
         if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
             self._draw_curves()
 
+    def note_untrained(self, scores: Row) -> None:
+        """Records the scores of the first weights, from which a report measures emergence."""
+        self._record["untrained"] = scores
+        self._write_record()
+
     def mark_diverged(self, step: int) -> None:
         """Records that the loss or the weights were not finite at a step."""
         self._record["diverged_by_step"] = step
@@ -148,8 +172,6 @@ class Recorder:
                 self._write_record()
             self._draw_curves()
 
-    draw = close
-
     def _write_record(self) -> None:
         files.write_json(self._run.path / "run.json", self._record)
 
@@ -163,7 +185,12 @@ class Recorder:
     def _draw_curves(self) -> None:
         if len(self.rows) > self._rows_drawn:
             with _MATPLOTLIB:
-                figure = curves.draw(self.rows, self._record["chances"], self._config.stages)
+                figure = curves.draw(
+                    self.rows,
+                    self._record["chances"],
+                    self._config.stages,
+                    self._record.get("measures"),
+                )
                 picture = plots.render(figure, "png", dpi=120)
             files.write(self._run.path / "curves.png", picture)
         self._rows_drawn = len(self.rows)

@@ -35,6 +35,24 @@ def read_last(path: files.Path) -> Row | None:
     return None
 
 
+def retired_apart(record: Mapping[str, Any], written: list[Row]) -> list[Row]:
+    """Renames the values that were measured under a definition which has since changed.
+
+    >>> record = {"retired": [{"until": 4, "keys": ["icl/loss"]}]}
+    >>> retired_apart(record, [{"step": 4, "icl/loss": 1.0}, {"step": 6, "icl/loss": 2.0}])
+    [{'step': 4, 'icl_until_4/loss': 1.0}, {'step': 6, 'icl/loss': 2.0}]
+    """
+    for entry in record.get("retired", ()):
+        names = {key: key.replace("/", f"_until_{entry['until']}/", 1) for key in entry["keys"]}
+        written = [
+            {names.get(key, key): value for key, value in row.items()}
+            if row["step"] <= entry["until"]
+            else row
+            for row in written
+        ]
+    return written
+
+
 def main_metrics(row: Row) -> list[str]:
     """Returns the names of the few metrics that sum up a row.
 

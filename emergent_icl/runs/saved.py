@@ -25,6 +25,7 @@ class Saved:
       config: Its settings.
       record: The content of its run.json.
       metrics: Its evaluations, with any results measured afterwards.
+      sources: The text of the user's files, by name.
       steps: Lists the steps that are saved now.
       at: Returns a step and its arrays: the latest for None, and the initial weights for 0.
     """
@@ -33,6 +34,7 @@ class Saved:
     config: ConfigDict
     record: Record
     metrics: list[Row]
+    sources: dict[str, str]
     steps: Callable[[], list[int]]
     at: Callable[[int | None], tuple[int, Arrays]]
 
@@ -49,7 +51,7 @@ def open(path: files.PathLike) -> Saved:
     record, values = run.opened()
     config = migrations.config(record, values)
     at = functools.partial(_arrays_at, run)
-    return Saved(location, config, record, run.metrics(), run.saved_steps, at)
+    return Saved(location, config, record, run.metrics(), run.sources(), run.saved_steps, at)
 
 
 def _pretrained_files() -> dict[str, files.Path]:
@@ -64,7 +66,15 @@ def _open_export(path: files.Path) -> Saved:
         require(step in (None, export.step), f"{path} holds only step {export.step}, not {step!r}.")
         return export.step, {name: array.copy() for name, array in export.arrays.items()}
 
-    return Saved(path, export.config, export.record, export.metrics, lambda: [export.step], at)
+    return Saved(
+        path,
+        export.config,
+        export.record,
+        export.metrics,
+        export.sources,
+        lambda: [export.step],
+        at,
+    )
 
 
 def _arrays_at(run: RunDir, step: int | None) -> tuple[int, Arrays]:

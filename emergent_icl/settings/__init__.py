@@ -6,7 +6,6 @@ from emergent_icl.settings.reading import components, offer, reads
 from emergent_icl.settings.values import (
     changed,
     chosen,
-    complete,
     defaults,
     differences,
     flatten,

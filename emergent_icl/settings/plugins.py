@@ -13,6 +13,12 @@ from emergent_icl.errors import UserError, require
 
 # The modules that users' files have imported from their own folders: name -> file.
 NEIGHBOURS: dict[str, pathlib.Path] = {}
+_RUN_FILES: set[str] = set()
+
+
+def files() -> list[str]:
+    """Returns the files that this process has run, and those that they imported."""
+    return [*_RUN_FILES, *map(str, NEIGHBOURS.values())]
 
 
 def is_python(path: str) -> bool:
@@ -24,6 +30,7 @@ def run_file(path: str) -> dict[str, Any]:
     """Runs a file, which may declare settings and add to any mapping, and returns its globals."""
     require(os.path.isfile(path), f"{path} does not exist.")
     require(is_python(path), f"{path} is not a Python file, whose name would end in .py.")
+    _RUN_FILES.add(os.path.abspath(path))
     with beside(path):
         return runpy.run_path(path)
 

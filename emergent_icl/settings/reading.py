@@ -18,7 +18,6 @@ Reads = tuple[str | Mapping[str, If], ...]  # Keys, and keys that are read under
 
 # By selector: the settings that only some of its choices read, each with the names of those.
 _OPTIONAL: dict[str, dict[str, list[str]]] = {}
-_SHIPPED: dict[str, Mapping[str, Any]] = {}
 
 
 def reads(*keys: str | Mapping[str, If]) -> Callable[[T], T]:
@@ -50,7 +49,6 @@ def offer(key: str, components: Mapping[str, Any]) -> None:
         only if it selects an entry that does.
     """
     SETTINGS[key] = dataclasses.replace(SETTINGS[key], choices=components)
-    _SHIPPED[key] = dict(components)
     _OPTIONAL[key] = {}
     for name, component in components.items():
         for optional in conditions(getattr(component, "reads", ())):
@@ -71,15 +69,6 @@ def components(config: ConfigDict, key: str) -> dict[str, Any]:
     SETTINGS[key].check(value)
     choices = _choices(key)
     return {name: choices[name] for name in _names(value)}
-
-
-def has_users_code(config: ConfigDict) -> bool:
-    """Whether the config names a component that is not the package's own."""
-    for key, shipped in _SHIPPED.items():
-        for name in _names(config[key]):
-            if name not in shipped or _choices(key).get(name) is not shipped[name]:
-                return True
-    return False
 
 
 def unread(config: ConfigDict, tested: Mapping[str, Reads] | None = None) -> dict[str, str]:

@@ -138,11 +138,6 @@ def resolved(config: ConfigDict) -> ConfigDict:
     return restored(values)
 
 
-def complete(values: Values) -> ConfigDict:
-    require_declared(values)
-    return restored(values)
-
-
 def chosen(values: Values) -> set[str]:
     """Returns the keys that a file, a flag or `changed` has set, whatever their values.
 

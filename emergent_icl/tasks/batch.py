@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-LAST, EVERY = slice(-1, None), slice(None)
+LAST = slice(-1, None)
+EVERY = slice(None)
 
 
 @jax.tree_util.register_pytree_node_class
@@ -41,7 +42,7 @@ class Batch(types.SimpleNamespace):
 
 class Targets(NamedTuple):
     values: Any  # [N, R, ...]: what should be predicted.
-    weights: Any  # [N, R]: each prediction's part in the loss; 0 masks it.
+    weights: Any  # [N, R]: the loss is the weighted sum, over the sum of the weights' magnitudes.
     places: slice = EVERY  # The R tokens at which the predictions are read.
 
 
@@ -55,7 +56,7 @@ class Score(NamedTuple):
     def over(cls, values: np.ndarray, weights: np.ndarray) -> "Score":
         """Sums values [N, R] under their weights."""
         weighted = np.where(weights, values, 0) * np.asarray(weights, np.float64)
-        return cls(weighted.sum(1), weights.sum(1))
+        return cls(weighted.sum(1), abs(weights).sum(1))
 
     def mean(self) -> float:
         count = np.broadcast_to(self.count, np.shape(self.total)).sum(dtype=np.float64)

@@ -8,8 +8,8 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from emergent_icl.data.bank import require_memory
 from emergent_icl.errors import LeftOutError, UnsolvableError, require, tell
+from emergent_icl.storage.memory import require_memory
 from emergent_icl.tasks.batch import Batch, random_keys
 from emergent_icl.tasks.shown import Shown
 from emergent_icl.tasks.task import Task

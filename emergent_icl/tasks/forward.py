@@ -13,24 +13,25 @@ import chex
 import haiku as hk
 import jax
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 
 from emergent_icl.data import presentation
 from emergent_icl.errors import choose, require, requiring, suggestion
-from emergent_icl.models import ends, network
+from emergent_icl.models import network
 from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import ENCODER, Weights
 from emergent_icl.settings.catalog.model import MODULES
 from emergent_icl.tasks import draws, hooks, objectives
 from emergent_icl.tasks.batch import LAST, Batch, Score, Targets
 from emergent_icl.tasks.hooks import Hooks, View
-from emergent_icl.tasks.pairs.task import Pairs
-from emergent_icl.tasks.streams import Stream
 from emergent_icl.tasks.task import Task
 
-PLAIN = "tpu"  # A platform that gets XLA's own operations, which have derivatives of every order.
+Store = Any  # Any tree of arrays: what `Task.store` returns.
 
 
 class Pass(NamedTuple):
+    """The result of a forward pass. `norms` are the running statistics after it."""
+
     outputs: jax.Array  # [B, R, ...]
     targets: Targets
     view: View
@@ -41,6 +42,7 @@ class Layout(NamedTuple):
     """What initialising a model shows of it.
 
     Attributes:
+      shapes: The shape and type of each weight.
       modules: Which of MODULES each parameter, by its path, belongs to.
       activations: The shape of each, for one sequence.
     """
@@ -59,7 +61,7 @@ class Layout(NamedTuple):
 
 @dataclasses.dataclass
 class Model:
-    """Pure functions of the weights."""
+    """A task's whole model, as pure functions of the weights."""
 
     task: Task
 
@@ -67,24 +69,39 @@ class Model:
         self,
         weights: Weights,
         batch: Batch,
-        step: Any,
+        step: ArrayLike,
         mode: Mode,
         extra: Hooks | None = None,
         record: bool = False,
+        targets: Targets | None = None,
     ) -> Pass:
-        """Runs under the run's hooks, then `extra`. Either, or `record`, fills the view."""
-        view = View(self.task, step, batch, mode.training, weights.params)
-        pairs = hooks.listed(hooks.of(self.task.config), extra)
+        """Runs the forward pass.
 
-        def hook(name: str, x: jax.Array) -> jax.Array:
-            for function in [function for at, function in pairs if at == name]:
-                x = hooks.replacement(name, function, x, view)
+        Args:
+          weights: The parameters and running statistics.
+          batch: The sequences.
+          step: How many steps are done, which hooks can see.
+          mode: How the pass runs.
+          extra: Hooks that act after the run's own.
+          record: Keep every activation in the result's view. Any hook does that too.
+          targets: Where to predict, in place of the task's own targets.
+        """
+        batch = _as_wide_as(weights.params, batch)
+        view = View(self.task, step, batch, mode.training, weights.params)
+        named_hooks = hooks.listed(hooks.of(self.task.config), extra)
+
+        def apply_hooks(name: str, x: jax.Array) -> jax.Array:
+            for hooked_name, function in named_hooks:
+                if hooked_name == name:
+                    x = hooks.replacement(name, function, x, view)
             view.activations[name] = x
             return x
 
-        if pairs or record:
-            mode = dataclasses.replace(mode, hook=hook, wanted=[name for name, _ in pairs])
-        targets = self.task.targets(batch, mode.training)
+        if named_hooks or record:
+            wanted = [name for name, _ in named_hooks]
+            mode = dataclasses.replace(mode, hook=apply_hooks, wanted=wanted)
+        if targets is None:
+            targets = self.task.targets(batch, mode.training)
         key = presentation.subkey(batch.keys[0], presentation.HAIKU)
         apply = hk.transform_with_state(self._forward).apply
         outputs, norms = apply(weights.params, weights.norms, key, mode, batch, targets)
@@ -94,61 +111,42 @@ class Model:
         return Pass(outputs, targets, view, norms)
 
     def loss(
-        self, weights: Weights, batch: Batch, step: Any, mode: Mode, extra: Hooks | None = None
+        self,
+        weights: Weights,
+        batch: Batch,
+        step: ArrayLike,
+        mode: Mode,
+        extra: Hooks | None = None,
+        targets: Targets | None = None,
     ) -> tuple[Score, hk.State]:
         """Returns the run's loss on each sequence, and batch norm's new statistics."""
-        record = not objectives.is_shipped(self.task.config.loss)  # It may look at activations.
-        done = self(weights, batch, step, mode, extra, record)
-        return objectives.loss(done.outputs, done.targets, done.view), done.norms
+        record = self.task.config.loss != "task"  # An entry of LOSSES may look at activations.
+        result = self(weights, batch, step, mode, extra, record, targets)
+        return objectives.loss(result.outputs, result.targets, result.view), result.norms
 
     def init(self, key: jax.Array, batch: Batch, mode: Mode) -> Weights:
-        """It takes a training pass, in which every layer makes its state."""
-        mode = dataclasses.replace(mode, training=True, platform=PLAIN)
+        """Draws the first weights. It takes a training pass, so every layer makes its state."""
+        mode = dataclasses.replace(mode, training=True)
         targets = self.task.targets(batch, training=True)
         init = hk.transform_with_state(lambda: self._forward(mode, batch, targets)).init
         return Weights(*init(key))
 
-    def encode(self, weights: Weights, store: Any, items: Batch) -> jax.Array:
-        """The start of an evaluation's pass, for the items of `Task.distinct`."""
+    def encode(self, weights: Weights, store: Store, items: Batch) -> jax.Array:
+        """Encodes the items of `Task.distinct`, as the start of an evaluation's pass."""
         apply = hk.transform_with_state(self.task.encode).apply
         return apply(weights.params, weights.norms, jax.random.key(0), Mode(store=store), items)[0]
 
-    def summed_loss(self, weights: Weights, batch: Batch, mode: Mode, targets: Targets) -> Any:
-        """The weighted loss of a separable model at `targets`, in the way that suits a CPU."""
-        task = self.task
+    def needs_encoder_pass(self, names: Iterable[str] = ()) -> bool:
+        """Whether a hook, a metric or one of `names` may use an activation of the encoder.
 
-        def loss() -> jax.Array:
-            states = network.core(task.config, mode, task.embed(mode, batch), targets.places)
-            if isinstance(task, Stream | Pairs):
-                return ends.labels_loss(task.config, states, targets.values, targets.weights)
-            return (task.loss(task.read_out(mode, states), targets.values) * targets.weights).sum()
-
-        return hk.transform_with_state(loss).apply(weights.params, weights.norms, None)[0]
-
-    @functools.cached_property
-    def is_separable(self) -> bool:
-        """Whether each prediction's loss is known to ignore the other sequences and predictions.
-
-        Batch norm does not, and a user's layer, hook or loss might not. Any sampler will do.
+        If none does, evaluation can encode each item once, ahead of the rest of the model.
         """
-        task, config = self.task, self.task.config
-        core, encoder = network.CORES[config.model.core], network.ENCODERS[config.model.encoder]
-        functions = task.embed, task.encode, task.read_out, task.loss, core, encoder
-        homes = [getattr(getattr(f, "func", f), "__globals__", {}) for f in functions]
-        return (
-            all(home.get("__name__", "").startswith("emergent_icl.") for home in homes)
-            and objectives.is_shipped(config.loss)
-            and not config.hooks
-            and not any("moments" in state for state in self.layout.shapes.norms.values())
-        )
-
-    def looks_inside_encoder(self, more: Iterable[str] = ()) -> bool:
-        """If someone may, the encoder cannot be run ahead of the rest."""
         config = self.task.config
-        names = [*more, *(name for name, _ in hooks.of(config))]
-        if network.ENCODERS.get(config.model.encoder) not in (network.linear, network.resnet):
-            return bool(names or config.metrics)  # A user's may tap unasked.
-        return any(name.startswith(ENCODER) for name in names)
+        names = [*names, *(name for name, _ in hooks.of(config))]
+        if any(name.startswith(ENCODER) for name in names):
+            return True
+        is_quiet = network.ENCODERS.get(config.model.encoder) in network.TAP_ONLY_WHEN_ASKED
+        return bool(names or config.metrics) and not is_quiet
 
     @functools.cached_property
     def example(self) -> Batch:
@@ -156,7 +154,7 @@ class Model:
         return draws.probe(self.task, "train", 1)
 
     @functools.cached_property
-    def store(self) -> Any:
+    def store(self) -> Store:
         return self.task.store()
 
     @functools.cached_property
@@ -168,7 +166,7 @@ class Model:
             activations[name] = x.shape[1:]
             return x
 
-        def init(batch: Batch, store: Any) -> Weights:
+        def init(batch: Batch, store: Store) -> Weights:
             mode = Mode(hook=note, wanted=[f"{ENCODER}input"], modules=modules, store=store)
             return self.init(jax.random.key(0), batch, mode)
 
@@ -197,6 +195,14 @@ class Model:
             outputs = task.read_out(mode, states)
         if not mode.hook:
             return outputs
-        if task.targets(batch, training=False).places == LAST:  # The query's, in training too.
+        if task.targets(batch, training=False).places == LAST:
+            # Hooks see the query's logits alone, also when training predicts at other tokens.
             return jnp.asarray(outputs).at[:, -1].set(mode.tap("logits", outputs[:, -1]))
         return mode.tap("logits", outputs)
+
+
+def _as_wide_as(params: hk.Params, batch: Batch) -> Batch:
+    """Makes a batch's floats float64 if the parameters are, so that the whole pass is."""
+    if not any(leaf.dtype == jnp.float64 for leaf in jax.tree.leaves(params)):
+        return batch
+    return jax.tree.map(lambda x: x.astype(jnp.float64) if x.dtype.kind == "f" else x, batch)

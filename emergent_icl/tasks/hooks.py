@@ -1,20 +1,18 @@
 """Hooks: functions that see a named activation of the forward pass, and replace it."""
 
-import contextlib
 import dataclasses
 import inspect
-import threading
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import haiku as hk
 import jax
 import jax.numpy as jnp
-import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
 from emergent_icl.errors import UserError, require
+from emergent_icl.tasks import indices
 from emergent_icl.tasks.batch import Batch
 from emergent_icl.tasks.task import Task
 
@@ -25,22 +23,22 @@ Hooks = Mapping[str, Hook] | Sequence[tuple[str, Hook]]  # By the name of an act
 HOOKS: dict[str, Hooks] = {}
 settings.offer("hooks", HOOKS)
 
-_INDEXING = threading.RLock()
-
 
 @dataclasses.dataclass(frozen=True)
 class View:
     """What a hook, a loss or a metric can see.
 
     Attributes:
+      task: The run's task.
       step: How many steps are done.
-      batch: The sequences on this device.
+      batch: The sequences of this pass.
       training: Whether this pass is followed by an update.
+      params: The parameters.
       activations: Those computed so far, after their hooks.
     """
 
     task: Task
-    step: Any
+    step: jax.typing.ArrayLike
     batch: Batch
     training: bool
     params: hk.Params
@@ -66,13 +64,14 @@ def listed(*several: Hooks | None) -> list[tuple[str, Hook]]:
 
 
 def of(config: ConfigDict) -> list[tuple[str, Hook]]:
+    """Returns the hooks that a config names."""
     return listed(*settings.components(config, "hooks").values())
 
 
 def replacement(name: str, function: Hook, x: jax.Array, view: View) -> jax.Array:
-    """Calls a hook. Its result may be one number, and may have axes of length 1, but lacks none."""
+    """Calls a hook, and broadcasts its result: one number, or an array with every axis of `x`."""
     x = jnp.asarray(x)
-    with _strict_indices(name, x), jax.ensure_compile_time_eval():  # So that indices are known.
+    with indices.checked(f"The hook on {name}"):
         result = call(function, x, optional=view)
     require(result is not None, f"The hook on {name} must return the activation's replacement.")
     result = jnp.asarray(result, x.dtype)
@@ -93,33 +92,11 @@ def call(function: Callable[..., Any], *arguments: Any, optional: Any) -> Any:
     try:
         signature.bind(*given)
     except TypeError:
-        name, count = getattr(function, "__name__", function), len(arguments)
+        name = getattr(function, "__name__", function)
+        count = len(arguments)
         raise UserError(f"{name} {signature} must take {count} or {count + 1} arguments.") from None
     return function(*given)
 
 
-def _is_named_function(pair: Any) -> bool:
+def _is_named_function(pair: object) -> bool:
     return isinstance(pair, tuple) and len(pair) == 2 and type(pair[0]) is str and callable(pair[1])
-
-
-@contextlib.contextmanager
-def _strict_indices(name: str, x: jax.Array) -> Iterator[None]:
-    """Makes `x.at[index]` refuse what NumPy would. JAX drops a write that is out of range."""
-    indexer: Any = type(x.at)
-
-    def checked(at: Any, index: Any) -> Any:
-        if not any(isinstance(part, jax.core.Tracer) for part in jax.tree.leaves(index)):
-            try:
-                picked = np.empty(at.array.shape, [])[index]  # Its items take no memory.
-                if not picked.size and any(type(part) is slice for part in np.index_exp[index]):
-                    raise IndexError(f"it picks nothing of shape {list(at.array.shape)}")
-            except IndexError as error:
-                raise UserError(f"The hook on {name} indexes what is not there: {error}.") from None
-        return lenient(at, index)
-
-    with _INDEXING:
-        lenient, indexer.__getitem__ = indexer.__getitem__, checked
-        try:
-            yield
-        finally:
-            indexer.__getitem__ = lenient

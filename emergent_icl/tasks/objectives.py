@@ -7,10 +7,10 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import optax
 
 from emergent_icl import settings
 from emergent_icl.errors import require
+from emergent_icl.tasks import indices
 from emergent_icl.tasks.batch import Score, Targets
 from emergent_icl.tasks.hooks import View
 
@@ -22,26 +22,19 @@ def own(outputs: jax.Array, targets: jax.Array, view: View) -> jax.Array:
     return view.task.loss(outputs, targets)
 
 
-def cross_entropy(logits: jax.Array, targets: jax.Array, view: View) -> jax.Array:
-    require(targets.dtype.kind in "iu", f"task={view.config.task} has no labels for cross_entropy.")
-    return optax.softmax_cross_entropy_with_integer_labels(logits, targets)
-
-
-LOSSES: dict[str, Objective] = {"task": own, "cross_entropy": cross_entropy}
+LOSSES: dict[str, Objective] = {"task": own}
 METRICS: dict[str, Objective] = {}
 settings.offer("loss", LOSSES)
 settings.offer("metrics", METRICS)
-
-
-def is_shipped(name: str) -> bool:
-    return LOSSES.get(name) in (own, cross_entropy)
 
 
 def each(
     name: str, function: Objective, outputs: jax.Array, targets: Targets, view: View
 ) -> jax.Array:
     """Returns the value of each prediction."""
-    values, shape = function(outputs, targets.values, view), targets.weights.shape
+    with indices.checked(name):
+        values = function(outputs, targets.values, view)
+    shape = targets.weights.shape
     # Broadcasting [B] against [B, 1] would give a plausible wrong mean.
     require(
         jnp.shape(values) == shape,
@@ -55,5 +48,5 @@ def loss(outputs: jax.Array, targets: Targets, view: View) -> Score:
     """Returns the run's loss, summed over each sequence."""
     ((name, function),) = settings.components(view.config, "loss").items()
     values = each(f"loss={name}", function, outputs, targets, view)
-    weighted = jnp.where(targets.weights > 0, values * targets.weights, 0)
-    return Score(weighted.sum(1), targets.weights.sum(1))
+    weighted = jnp.where(targets.weights != 0, values * targets.weights, 0)
+    return Score(weighted.sum(1), abs(targets.weights).sum(1))

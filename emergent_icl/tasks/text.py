@@ -67,6 +67,7 @@ class Text(Stream):
         "data.shuffle",
         "data.common_classes",
         "data.score_unknown",
+        "data.former_reading",
         {"data.fold_case": If("a data.unit of words", lambda c: c.data.unit != "characters")},
         {"data.split_seed": If("data.shuffle above 0", lambda config: config.data.shuffle)},
     )
@@ -123,8 +124,8 @@ class Text(Stream):
     def check(self) -> None:
         require(
             self.data.path,
-            "task=text needs data.path: a UTF-8 file, or a folder of .txt files. The `text` config "
-            "takes it from EMERGENT_ICL_WIKITEXT.",
+            "task=text needs data.path: a file of text or JSON Lines, or a folder of them. The "
+            "`text` config takes it from EMERGENT_ICL_WIKITEXT.",
         )
 
     def _statistics(self) -> dict[str, float | None]:

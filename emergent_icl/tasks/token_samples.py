@@ -185,7 +185,7 @@ def _tokenize(text: str, names: Sequence[str], data: ConfigDict) -> list[int]:
     for index, part in enumerate(text.split(OTHER)):
         if index:
             units.append(OTHER)
-        units += corpus.split(part, data.unit, data.fold_case)
+        units += corpus.split(part, data.unit, data.fold_case, data.former_reading)
     numbers = {name: number for number, name in enumerate(names)}
     unknown = [unit for unit in dict.fromkeys(units) if unit not in numbers]
     if unknown:

@@ -1,165 +1,149 @@
-"""Scores a model on the evaluators' fixed sequences."""
+"""Runs a model on the evaluators' fixed sequences."""
 
 import dataclasses
 import functools
 import math
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 
-from emergent_icl import settings
-from emergent_icl.errors import DivergedError, require
+from emergent_icl.models import ops
 from emergent_icl.models.layers import Mode
 from emergent_icl.models.network import ENCODER, Weights
-from emergent_icl.tasks import hooks, objectives
-from emergent_icl.tasks.batch import Batch, Score, joined
+from emergent_icl.tasks import hooks
+from emergent_icl.tasks.batch import Batch, joined
 from emergent_icl.tasks.draws import Exam
-from emergent_icl.tasks.forward import Model
+from emergent_icl.tasks.forward import Model, Store
 from emergent_icl.tasks.hooks import Hooks
+from emergent_icl.training import scoring
 from emergent_icl.training.devices import Devices, Stores
+from emergent_icl.training.scoring import Measured, Scores
 
-# Per device and call.
-_MAX_VALUES = 2**21
-_MAX_ITEMS = 1_024
-_MAX_SEQUENCES = 250
-_MAX_HOOKED_SEQUENCES = 4_096
+# What a device takes in one call. No limit depends on the platform or the number of devices, so
+# neither does the score of a model or a metric that looks across its batch.
+_MOST_VALUES = 2**21  # Of the largest activation.
+_MOST_ITEMS = 512
+_MOST_SEQUENCES = 125
+_MOST_HOOKED_SEQUENCES = 4_096
 
-Scores = dict[str, dict[str, Score]]  # By evaluator, then by measure.
+
+def _nothing() -> None:
+    pass
 
 
 @dataclasses.dataclass
 class Scorer:
-    """Encodes each distinct item once, then runs the core on every sequence, on all devices."""
+    """Encodes each distinct item once, then runs the core on every sequence, on all devices.
+
+    Attributes:
+      model: What is scored.
+      devices: Where.
+      stores: Keeps the task's store on those.
+      forms: The faster forms of operations that hold for the model.
+    """
 
     model: Model
     devices: Devices
     stores: Stores
+    forms: ops.Forms
 
     def __post_init__(self) -> None:
-        self._encode = self.devices.parallel(self.model.encode)
-        self._measure = self.devices.parallel(self.measure)
+        self._encode_on_devices = self.devices.parallel(self._encode, returns_rows=True)
+        self._measure_on_devices = self.devices.parallel(self._measure, returns_rows=True)
 
-    def __call__(
+    def start(
         self,
         weights: Weights,
         step: int,
         exams: Sequence[Exam],
-        extra: Hooks | None = None,
-        between_calls: Callable[[], None] = lambda: None,
-    ) -> Scores:
-        """`extra` hooks run uncompiled, so that they may be any Python and cost no compilation."""
-        constants = self.stores(self.model.store), np.int32(step)
-        names = [name for name, _ in hooks.listed(extra)]
-        batches = self.encoded(weights, [exam.batch for exam in exams], names, between_calls)
-        scores = {}
-        for exam, batch in zip(exams, batches):
-            if extra:
-                size = min(self._sequences_per_call(batch, 32), _MAX_HOOKED_SEQUENCES)
-                parts = [self.measure(weights, constants, b, extra) for b in chunks(batch, size)]
-                measured = joined(parts)
-            else:
-                # A CPU maps larger scratch memory anew at each call, which takes as long again.
-                allowance = 1 if self.devices.platform == "cpu" else 4
-                size = min(self._sequences_per_call(batch, allowance), _MAX_SEQUENCES)
-                call = functools.partial(self._measure, weights, constants)
-                measured = self.devices.map_rows(call, batch, size, between_calls)
-            scores[exam.name] = self.scores(exam, *measured)
-        return scores
+        between_calls: Callable[[], None] = _nothing,
+    ) -> Callable[[], Scores]:
+        """Starts an evaluation on the devices, and returns a function that waits for its scores."""
+        if not exams:
+            return dict
+        weights = self.devices.replicate(weights)
+        constants = (self.stores.place(self.model.store, self.devices), np.int32(step))
+        measure = functools.partial(self._measure_on_devices, weights, constants)
+        pending = []
+        for batch in self.encoded(weights, [exam.batch for exam in exams], (), between_calls):
+            most = min(self._sequences_within(_MOST_VALUES, batch), _MOST_SEQUENCES)
+            size = math.ceil(len(batch) / math.ceil(len(batch) / most))
+            pending.append(self.devices.map_rows(measure, batch, size, between_calls))
 
-    def measure(
-        self,
-        weights: Weights,
-        constants: Any,
-        batch: Batch,
-        extra: Hooks | None = None,
-        platform: str = "",
-    ) -> tuple[Any, Any, jax.Array]:
-        """Returns the task's measures, the user's metrics, and the weight of each prediction."""
-        task, (store, step) = self.model.task, constants
-        metrics = settings.components(task.config, "metrics")
-        mode = Mode(platform=platform or self.devices.platform, store=store)
-        outputs, targets, view, _ = self.model(weights, batch, step, mode, extra, bool(metrics))
-        loss = objectives.each(
-            f"task={task.config.task}'s loss", objectives.own, outputs, targets, view
-        )
-        measured = {"loss": loss, **task.measure(outputs, batch)}
-        for name, value in measured.items():
-            total = value.total if isinstance(value, Score) else value
-            require(
-                jnp.shape(total) in (targets.weights.shape, (len(batch),)),
-                f"The measure {name} needs a value for each sequence or each prediction, not "
-                f"shape {list(jnp.shape(total))}.",
-            )
-            if isinstance(value, Score):
-                measured[name] = Score(total, jnp.broadcast_to(value.count, total.shape))
-        own = {
-            name: objectives.each(f"metrics={name}", function, outputs, targets, view)
-            for name, function in metrics.items()
-        }
-        return Batch(**measured), Batch(**own), targets.weights  # A dict would lose its order.
+        def wait() -> Scores:
+            return {
+                exam.name: scoring.reported(self.model.task, exam, measured())
+                for exam, measured in zip(exams, pending)
+            }
+
+        return wait
+
+    def with_hooks(
+        self, weights: Weights, step: int, exams: Sequence[Exam], extra: Hooks
+    ) -> Scores:
+        """Scores under further hooks. They run uncompiled, so they may be any Python."""
+        constants = (self.stores.place(self.model.store, self.devices.first(1)), np.int32(step))
+        names = [name for name, _ in hooks.listed(extra)]
+        scores = {}
+        for exam, batch in zip(exams, self.encoded(weights, [e.batch for e in exams], names)):
+            size = min(self._sequences_within(32 * _MOST_VALUES, batch), _MOST_HOOKED_SEQUENCES)
+            parts = [self._measure(weights, constants, part, extra) for part in chunks(batch, size)]
+            scores[exam.name] = scoring.reported(self.model.task, exam, joined(parts))
+        return scores
 
     def encoded(
         self,
         weights: Weights,
         batches: Sequence[Batch],
         names: Iterable[str],
-        between_calls: Callable[[], None] = lambda: None,
+        between_calls: Callable[[], None] = _nothing,
     ) -> Sequence[Batch]:
-        """Adds their items' encodings to batches, unless an activation inside that is needed."""
-        if not batches or self.model.looks_inside_encoder(names):
+        """Adds their items' encodings to batches, unless one of `names` is inside the encoder."""
+        if not batches or self.model.needs_encoder_pass(names):
             return batches
         distinct = self.model.task.distinct(batches)
         if distinct is None:
             return batches
-        size = min(_MAX_ITEMS, max(1, _MAX_VALUES // distinct.values))
-        padded = 1 << (len(distinct.items) - 1).bit_length()  # Few sizes, so as to compile seldom.
-        store = None if "items" in distinct.items else self.stores(self.model.store)
-        call = functools.partial(self._encode, weights, store)
-        size = min(size, math.ceil(padded / self.devices.count))
-        table = self.devices.map_rows(call, distinct.items, size, between_calls, exactly=True)[:, 0]
+        store = None
+        if "items" not in distinct.items:
+            store = self.stores.place(self.model.store, self.devices)
+        encode = functools.partial(self._encode_on_devices, weights, store)
+        power_of_two = 1 << (len(distinct.items) - 1).bit_length()  # Each size is compiled anew.
+        size = min(power_of_two, _MOST_ITEMS, max(1, _MOST_VALUES // distinct.values))
+        table = self.devices.map_rows(encode, distinct.items, size, between_calls)()[:, 0]
         places = np.split(distinct.places, np.cumsum([len(batch) for batch in batches])[:-1])
         return [batch.replace(encoded=table[at]) for batch, at in zip(batches, places)]
 
-    def _sequences_per_call(self, batch: Batch, allowance: int) -> int:
-        """Bounds the largest activation."""
+    def _encode(self, weights: Weights, store: Store, items: Batch) -> jax.Array:
+        with ops.using(self.forms):
+            return self.model.encode(weights, store, items)
+
+    def _measure(
+        self,
+        weights: Weights,
+        constants: tuple[Store, ArrayLike],
+        batch: Batch,
+        extra: Hooks | None = None,
+    ) -> Measured:
+        store, step = constants
+        record = bool(self.model.task.config.metrics)  # A user's metric may read activations.
+        with ops.using(self.forms):
+            outputs, targets, view, _ = self.model(
+                weights, batch, step, Mode(store=store), extra, record
+            )
+            measures = scoring.task_measures(outputs, targets, view)
+        return Measured(measures, scoring.users_metrics(outputs, targets, view), targets.weights)
+
+    def _sequences_within(self, values: int, batch: Batch) -> int:
+        """Returns how many sequences keep the largest activation within so many values."""
         sizes = self.model.layout.sizes()
-        sizes[f"{ENCODER}input"] = 0 if "encoded" in batch else 4 * sizes.get(f"{ENCODER}input", 0)
-        return max(1, allowance * _MAX_VALUES // max(sizes.values()))
-
-    def scores(
-        self, exam: Exam, measured: Batch, own: Batch, weights: np.ndarray
-    ) -> dict[str, Score]:
-        reported = dict(self.model.task.scores(exam.name, exam.batch, vars(measured)))
-        for name in vars(own):
-            require(name not in reported, f"The metric {name} exists. Give yours another name.")
-        return {name: _score(value, weights) for name, value in (reported | vars(own)).items()}
-
-
-def summarize(scores: Scores) -> dict[str, float]:
-    """Returns each measure's mean, as `EVALUATOR/MEASURE`."""
-    for name, measures in scores.items():
-        if "loss" in measures and not math.isfinite(loss := measures["loss"].mean()):
-            # Its argmax would still score.
-            raise DivergedError(f"the loss of evaluator {name} is {loss}")
-    return {
-        f"{name}/{measure}": score.mean()
-        for name, measures in scores.items()
-        for measure, score in measures.items()
-    }
+        pixels = sizes.pop(f"{ENCODER}input", 0)
+        in_encoder = 0 if "encoded" in batch else 4 * pixels
+        return max(1, values // max(in_encoder, *sizes.values()))
 
 
 def chunks(batch: Batch, size: int) -> list[Batch]:
+    """Cuts a batch into parts of at most `size` sequences."""
     return [batch.rows(slice(start, start + size)) for start in range(0, len(batch), size)]
-
-
-def _score(value: Any, weights: np.ndarray) -> Score:
-    score = value if isinstance(value, Score) else Score(value)
-    if np.ndim(score.total) == 1:
-        return score
-    total, count = (
-        Score.over(np.broadcast_to(part, weights.shape), weights).total for part in score
-    )
-    return Score(total, count)

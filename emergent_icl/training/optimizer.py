@@ -185,7 +185,7 @@ def factors(config: ConfigDict, layout: Layout) -> Mapping[str, Mapping[str, flo
 
 def frozen(config: ConfigDict) -> set[str]:
     """Returns the names of the modules that do not train."""
-    return {*config.optimizer.frozen, *(["encoder"] if config.model.frozen_encoder else [])}
+    return set(config.optimizer.frozen)
 
 
 def restarts(before: ConfigDict, after: ConfigDict) -> bool:

@@ -1,125 +1,146 @@
-"""All that a config determines. Preparing it raises every error that its settings can cause."""
+"""All that a config determines: each stage's model, the evaluators, and the compiled programs."""
 
 import dataclasses
 import functools
 from typing import Any
 
 import chex
+import jax
 from ml_collections import ConfigDict
 
-from emergent_icl import tasks
+from emergent_icl import settings, tasks
 from emergent_icl.data.memo import Memo
 from emergent_icl.errors import UserError, naming_users_code, require, requiring
-from emergent_icl.runs import identity
-from emergent_icl.runs.directory import RunDir
-from emergent_icl.settings import reading, stages
-from emergent_icl.tasks import draws
-from emergent_icl.tasks.draws import Exam
+from emergent_icl.settings import stages
+from emergent_icl.storage import cache
+from emergent_icl.tasks import draws, measures
 from emergent_icl.tasks.forward import Model
-from emergent_icl.training import computation, costs, devices, optimizer
-from emergent_icl.training.devices import Devices
+from emergent_icl.training import cores, costs, optimizer_checks
+from emergent_icl.training.checks import inputs
+from emergent_icl.training.checks.behaviour import Checks, Results
+from emergent_icl.training.devices import Devices, Stores
 from emergent_icl.training.evaluation import Scorer
 from emergent_icl.training.programs import Programs
+from emergent_icl.training.step import Shortcuts, State, Trainer
 
 
 @dataclasses.dataclass(frozen=True)
-class Stage:
-    """What trains, and what evaluates, once some number of steps is done."""
+class Resources:
+    """What the runs of one command share. No code is edited in the course of a command.
 
-    programs: Programs
-    scorer: Scorer
+    Attributes:
+      devices: Where the runs train.
+      memo: The data that was loaded last.
+      stores: The data that is on the devices.
+      checked: The results of checks, by the settings that they are for.
+    """
 
-    @property
-    def model(self) -> Model:
-        return self.programs.model
+    devices: Devices
+    memo: Memo = dataclasses.field(default_factory=Memo)
+    stores: Stores = dataclasses.field(default_factory=Stores)
+    checked: dict[str, Results] = dataclasses.field(default_factory=dict)
+
+    def checks(self, config: ConfigDict) -> Checks:
+        config = inputs.checked_config(config)
+        results = self.checked.setdefault(repr(settings.flatten(config)), Results())
+        return Checks(config, self.devices, self.memo, self.stores, results)
 
 
-@dataclasses.dataclass
 class Setup:
-    """`stages` are by the number of steps that are done when each begins."""
+    """Preparing it raises every error that a run's settings can cause.
 
-    stages: dict[int, Stage]
-    exams: list[Exam]
+    Attributes:
+      models: Each stage's, by the number of steps that are done when the stage begins.
+      exams: The evaluators' sequences.
+      checks: What the run's code computes, and which shortcuts hold for it.
+    """
 
-    @classmethod
-    def of(cls, config: ConfigDict, on: Devices, memo: Memo, under_way: bool = False) -> "Setup":
-        """`under_way` says that the run exists, and so goes on without an unsolvable evaluator."""
+    def __init__(self, config: ConfigDict, resources: Resources, is_new: bool = True) -> None:
+        """A run that exists goes on without an evaluator that cannot be solved."""
+        cache.cache_compilation()
+        self.config = config
+        self.resources = resources
+        self.checks = resources.checks(config)
+        self.models: dict[int, Model] = {}
+        devices = resources.devices
         require(
-            config.batch_size % on.count == 0,
-            f"batch_size={config.batch_size} must be a multiple of the {on.count} devices.",
+            devices.are_cores or config.batch_size % devices.count == 0,
+            f"batch_size={config.batch_size} must be a multiple of the {devices.count} devices.",
         )
         with naming_users_code():
-            first, stores = _model(config, on, memo), devices.Stores(on)
-            staged = {0: Stage(Programs(first, on, stores), Scorer(first, on, stores))}
-            for start, later in list(stages.configs(config).items())[1:]:
+            for start, staged in stages.configs(config).items():
                 try:
-                    model = _model(later, on, memo)
-                    _require_same_model(first, model)
+                    self.models[start] = self._model(staged)
                 except UserError as error:
+                    if not start:
+                        raise
                     raise UserError(f"The stage at step {start}: {error}") from None
-                examiner = tasks.of(stages.config_at(config, start + 1, examining=True), memo)
-                scorer = Scorer(Model(examiner), on, stores)
-                staged[start] = Stage(Programs(model, on, stores), scorer)
-            return cls(staged, draws.exams(first.task, config.eval_sequences, under_way))
+            self.exams = draws.exams(self.model.task, config.eval_sequences, not is_new)
 
     @property
     def model(self) -> Model:
         """The first stage's, from whose task the evaluators come."""
-        return self.stages[0].model
+        return self.models[0]
 
-    def stage(self, step: int) -> Stage:
-        """Returns the stage that takes step number `step`, counted from 1."""
-        return self.stages[stages.start_of(self.model.task.config, step)]
+    @functools.cached_property
+    def programs(self) -> dict[int, Programs]:
+        """Each stage's. Making them runs every function of the user's that training will."""
+        return {
+            start: self._programs(start, shortcuts)
+            for start, shortcuts in self.checks.shortcuts().items()
+        }
+
+    def stage(self, step: int) -> Programs:
+        """Returns the programs of the stage that takes step number `step`, counted from 1."""
+        return self.programs[stages.start_of(self.config, step)]
+
+    def state_shapes(self, step: int) -> State:
+        """Returns the shapes of the state after a step."""
+        model = self.models[stages.start_of(self.config, step)]
+        return jax.eval_shape(Trainer(model).start, model.layout.shapes)
+
+    def evaluated_model(self, start: int) -> Model:
+        """Returns a stage's model under the data settings with which the run began."""
+        if not start:
+            return self.model
+        config = stages.config_at(self.config, start + 1, examining=True)
+        return Model(tasks.of(config, self.resources.memo))
 
     def record(self) -> dict[str, Any]:
+        """Returns what run.json holds of the run's data and code."""
         task = self.model.task
         return {
             "data": dict(task.recorded),
             "chances": {exam.name: task.chance(exam.name, exam.batch) for exam in self.exams},
-            "computation": self.computation,
+            "measures": measures.record(task.measures),
+            "behaviour": self.checks.behaviour(),
         }
 
-    def require_same(self, run: RunDir) -> None:
-        """Refuses a run of other data, or of code that computed something else."""
-        if not run.exists():
-            return
-        record, task, current = run.record(), self.model.task, self.computation
-        identity.require_same_data(record, task.recorded, task.config, run.path)
-        if "began" in record:  # In an earlier format.
-            current = self._computation(record["computation"]["draws"])
-        identity.require_same_code(record, current, run.path, run.reached())
+    def _model(self, config: ConfigDict) -> Model:
+        model = Model(tasks.of(config, self.resources.memo))
+        costs.require_feasible(model, self._sharing_a_batch(model))
+        optimizer_checks.check_modules(config, model.layout)
+        if self.models:
+            _require_same_model(self.model, model)
+        return model
 
-    @functools.cached_property
-    def computation(self) -> dict[str, Any]:
-        """Making it runs every function of the user's that training will."""
-        made = self._computation()
-        if reading.has_users_code(self.model.task.config):
-            again = self._computation()["digests"]
-        else:  # No setting is a choice among kinds of sequence, which may be the user's too.
-            again = computation.of_samplers(self._models, self.exams, made["draws"], False)
-        for part, digest in again.items():
-            require(
-                digest == made["digests"][part],
-                f"This run's {part} changes from one call to the next, so it could not be "
-                "repeated. Take randomness from the `rng` or the key that your function is "
-                "given, not from np.random or random.",
-            )
-        return made
+    def _sharing_a_batch(self, model: Model) -> Devices:
+        devices = self.resources.devices
+        if not devices.are_cores:
+            return devices
+        size = self.config.batch_size
+        parameters = model.layout.parameters()
+        return devices.first(cores.worth_using(devices.count, size, costs.flops(model), parameters))
 
-    @property
-    def _models(self) -> dict[int, tuple[Model, Scorer]]:
-        return {start: (stage.model, stage.scorer) for start, stage in self.stages.items()}
-
-    def _computation(self, former: int = 0) -> dict[str, Any]:
-        with naming_users_code():
-            return computation.of(self._models, self.exams, former)
-
-
-def _model(config: ConfigDict, on: Devices, memo: Memo) -> Model:
-    model = Model(tasks.of(config, memo))
-    costs.require_feasible(model, on, devices.cores())
-    optimizer.check_modules(config, model.layout)
-    return model
+    def _programs(self, start: int, shortcuts: Shortcuts) -> Programs:
+        resources = self.resources
+        model = self.models[start]
+        devices = self._sharing_a_batch(model)
+        if devices.are_cores and not shortcuts.shares:  # Each would compute the whole batch.
+            devices = devices.first(1)
+        evaluated = self.evaluated_model(start)
+        scorer = Scorer(evaluated, resources.devices, resources.stores, shortcuts.forms)
+        return Programs(Trainer(model, shortcuts, devices.peers), devices, scorer)
 
 
 def _require_same_model(first: Model, later: Model) -> None:

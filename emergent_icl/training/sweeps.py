@@ -167,36 +167,36 @@ def named(names: Sequence[str], config: ConfigDict) -> dict[str, Sweep]:
 
 
 @dataclasses.dataclass(frozen=True)
-class Member:
+class PlannedRun:
     """One run of a sweep.
 
     Attributes:
       point: The point that it is a seed of.
-      home: The point's folder, within the work directory.
-      shared: The point's resolved config, which has the first seed.
+      point_folder: The point's folder, within the work directory.
+      point_config: The point's resolved config, which has the first seed.
       seed: This run's seed.
-      tied: This run's values of the settings that are tied to the seed.
+      seed_values: This run's values of the settings that are tied to the seed.
     """
 
     point: Point
-    home: str
-    shared: ConfigDict
+    point_folder: str
+    point_config: ConfigDict
     seed: int
-    tied: Changes = dataclasses.field(default_factory=dict)
+    seed_values: Changes = dataclasses.field(default_factory=dict)
 
     @property
     def folder(self) -> str:
         """The run directory, within the work directory."""
-        return f"{self.home}/seed{self.seed}"
+        return f"{self.point_folder}/seed{self.seed}"
 
     @property
     def config(self) -> ConfigDict:
         """The run's own config."""
-        return settings.changed(self.shared, {"seed": self.seed, **self.tied})
+        return settings.changed(self.point_config, {"seed": self.seed, **self.seed_values})
 
-    def at(self, point_folder: str) -> "Member":
+    def at(self, point_folder: str) -> "PlannedRun":
         """Returns this run, with its point in another folder."""
-        return dataclasses.replace(self, home=point_folder)
+        return dataclasses.replace(self, point_folder=point_folder)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -208,19 +208,13 @@ class Plan:
       sweep: Its points and its claim.
       members: Its runs, point by point.
       common: Every setting's value before a point changes it. None means unknown.
-      kept: The former defaults that it goes on with, if an earlier release began it.
+      former_defaults: The former defaults that it goes on with, if an earlier release began it.
       dropped: The labels of the points that were dropped from it.
     """
 
     name: str
     sweep: Sweep
-    members: Sequence[Member]
+    members: Sequence[PlannedRun]
     common: Changes = dataclasses.field(default_factory=dict)
-    kept: Changes = dataclasses.field(default_factory=dict)
+    former_defaults: Changes = dataclasses.field(default_factory=dict)
     dropped: Sequence[str] = ()
-
-
-def plan(*arguments: Any, **options: Any) -> Plan:
-    from emergent_icl.training.sweeping import planning
-
-    return planning.plan(*arguments, **options)

@@ -5,8 +5,7 @@ import json
 from emergent_icl.analysis.report import studies
 from emergent_icl.runs.directory import FORMAT
 from emergent_icl.storage import files
-from emergent_icl.training import sweeps
-from emergent_icl.training.sweeping import manifests
+from emergent_icl.training.sweeping import manifests, planning
 from tests import helpers
 
 
@@ -39,7 +38,7 @@ def config(changes=None):
 
 def sweep(root, description, curves, changes=None, name="s", records=None, seeds=3, **common):
     """Writes each point's seeds. `curves` is a function of the config, or a list; None is new."""
-    plan = sweeps.plan(name, description, config(changes), seeds=seeds)
+    plan = planning.plan(name, description, config(changes), seeds=seeds)
     manifests.write(files.as_path(root), plan)
     if callable(curves):
         curves = [curves(member.config) for member in plan.members]

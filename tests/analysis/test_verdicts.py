@@ -8,7 +8,7 @@ from scipy import stats
 
 from emergent_icl import UserError
 from emergent_icl.analysis.report import intervals, verdicts
-from emergent_icl.training import sweeps
+from emergent_icl.training.sweeping import planning
 from emergent_icl.training.sweeps import Check, Point, Sweep
 from tests import helpers
 from tests.analysis import invented
@@ -217,4 +217,4 @@ def test_runs_on_other_data_or_code_are_not_pooled(tmp_path, record, pools):
 )
 def test_a_sweep_that_could_not_be_reported_is_refused(fields, message):
     with pytest.raises(UserError, match=message):
-        sweeps.plan("s", Sweep(POINTS, **fields), helpers.tiny(), 1)
+        planning.plan("s", Sweep(POINTS, **fields), helpers.tiny(), 1)

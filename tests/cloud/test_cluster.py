@@ -4,7 +4,7 @@ from unittest import mock
 import pytest
 
 from emergent_icl import UserError
-from emergent_icl.data import bank
+from emergent_icl.storage import memory
 from emergent_icl.storage import files
 from emergent_icl.training import cluster
 
@@ -100,7 +100,7 @@ def test_hosts_that_join_wait_long_for_each_other_and_all_compile(jax):
     ],
 )
 def test_free_memory_is_what_the_cgroup_leaves_and_its_file_cache_is_free(tmp_path, tree):
-    assert bank.free_bytes(str(tmp_path)) > 10**6
+    assert memory.free_bytes(str(tmp_path)) > 10**6
     for name, text in tree.items():
         files.write(files.as_path(tmp_path / name), text)
-    assert bank.free_bytes(str(tmp_path)) == 7000
+    assert memory.free_bytes(str(tmp_path)) == 7000

@@ -11,7 +11,7 @@ import emergent_icl
 from emergent_icl.runs.directory import RunDir
 from emergent_icl.storage import files, locks
 from emergent_icl.training import sweeps
-from emergent_icl.training.sweeping import manifests, preflight
+from emergent_icl.training.sweeping import manifests, planning, preflight
 from tests import helpers
 from tests.cloud.emulator import Refusal
 
@@ -76,7 +76,7 @@ def test_sweep_and_report(strict_bucket, storage, monkeypatch, capsys):
 
 
 def test_sixteen_hosts_start_a_sweep_at_once(strict_bucket, storage):
-    plan = sweeps.plan("s", sweeps.grid({"data.p_bursty": [0.0, 0.5]}), helpers.tiny(), 2)
+    plan = planning.plan("s", sweeps.grid({"data.p_bursty": [0.0, 0.5]}), helpers.tiny(), 2)
     barrier = threading.Barrier(16)
 
     def start(_):
@@ -100,7 +100,7 @@ def test_a_missing_bucket_is_one_line(storage, capsys):
 
 @pytest.mark.parametrize("name", ["sweeps/.lock", "RUN/run.json"])
 def test_a_folder_that_another_host_is_creating_is_not_foreign(bucket, storage, name):
-    plan = sweeps.plan("s", sweeps.grid({"data.p_bursty": [0.0]}), helpers.tiny(), 1)
+    plan = planning.plan("s", sweeps.grid({"data.p_bursty": [0.0]}), helpers.tiny(), 1)
     folder, record = plan.members[0].folder, b'{"emergent_icl_format": 2}'
     for moment in range(1, 16):  # The other host writes after this many requests.
         storage.objects.clear()

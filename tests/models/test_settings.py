@@ -169,7 +169,7 @@ def test_dropout_acts_in_training_only_and_follows_the_sequences_keys():
 
 @pytest.mark.parametrize("frozen", [False, True])
 def test_a_frozen_encoder_gets_no_gradient(frozen):
-    gradients = Model(model__frozen_encoder=frozen).gradients()
+    gradients = Model(optimizer__frozen=("encoder",) if frozen else ()).gradients()
     assert gradients["encoder/linear"]["weight"].any() != frozen
     assert gradients["layer0/query"]["weight"].any()
 

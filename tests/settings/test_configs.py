@@ -10,6 +10,7 @@ from emergent_icl.data.memo import Memo
 from emergent_icl.errors import UserError
 from emergent_icl.settings import parsing
 from emergent_icl.training import configs, sweeps
+from emergent_icl.training.sweeping import planning
 from tests import helpers
 
 FILE = """
@@ -42,14 +43,14 @@ def test_ties_follow_overrides_and_sweep_points_one_way(tmp_path):
     config = helpers.parse("train", f"--config={path}", "--config.steps=9", "--workdir=x").config
     assert (config.eval_every, config.optimizer.warmup_steps) == (9, 4)
     assert emergent_icl.get_config(path, {"eval_every": 2}).steps == 4
-    plan = sweeps.plan("s", sweeps.grid({"steps": [10, 20]}), emergent_icl.get_config(path), 1)
+    plan = planning.plan("s", sweeps.grid({"steps": [10, 20]}), emergent_icl.get_config(path), 1)
     assert [member.config.eval_every for member in plan.members] == [10, 20]
 
 
 def test_what_a_file_sets_outranks_a_sweeps_base_even_at_the_recipes_value(tmp_path):
     sweep = sweeps.named(["burstiness"], emergent_icl.get_config("quick"))["burstiness"]
     for name, classes in ((write(tmp_path / "a", 4), 12_800), ("quick", 1_600)):
-        plan = sweeps.plan("s", sweep, emergent_icl.get_config(name), 1)
+        plan = planning.plan("s", sweep, emergent_icl.get_config(name), 1)
         assert {member.config.data.num_classes for member in plan.members} == {classes}
         assert plan.members[0].config.optimizer.learning_rate == 1e-3  # The base's.
 

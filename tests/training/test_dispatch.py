@@ -6,6 +6,7 @@ import pytest
 from emergent_icl.storage import files
 from emergent_icl.training import sweeps
 from emergent_icl.training.devices import Devices
+from emergent_icl.training.sweeping import planning
 from emergent_icl.training.sweeping.dispatch import Dispatch
 from tests import helpers
 
@@ -22,7 +23,7 @@ def test_a_fault_in_one_run_lets_the_others_save_before_it_is_raised(tmp_path):
         saved.append(asked.wait(60))
         return "stopped"
 
-    plan = sweeps.plan("s", sweeps.grid({"data.p_bursty": [0.0, 0.5]}), helpers.tiny(), 2)
+    plan = planning.plan("s", sweeps.grid({"data.p_bursty": [0.0, 0.5]}), helpers.tiny(), 2)
     dispatch = Dispatch(files.as_path(tmp_path), plan.members, Devices.each()[0], False)
     with pytest.raises(ZeroDivisionError):
         dispatch.run([mock.Mock(train=fail), mock.Mock(train=train, stop=asked.set)])

@@ -14,6 +14,7 @@ from emergent_icl.data import kinds
 from emergent_icl.models import transformer
 from emergent_icl.tasks.pairs import answers
 from emergent_icl.training import computation, configs, sweeps
+from emergent_icl.training.sweeping import planning
 from tests import helpers
 from tests.helpers import tiny, train
 from tests.tokens import common
@@ -62,9 +63,9 @@ def test_a_tie_to_the_seed_holds_under_seeds_and_its_runs_are_one_point(tmp_path
 def test_sweeps_share_a_folder_only_for_the_same_run():
     def home(name, changes):
         return (
-            sweeps.plan(name, sweeps.grid({"data.p_bursty": [0.5]}), tiny(changes), 1)
+            planning.plan(name, sweeps.grid({"data.p_bursty": [0.5]}), tiny(changes), 1)
             .members[0]
-            .home
+            .point_folder
         )
 
     assert home("a", {}) == home("b", {"steps": 8}) != home("b", {"data.noise": 0.1})
@@ -73,7 +74,7 @@ def test_sweeps_share_a_folder_only_for_the_same_run():
 def test_a_shipped_claim_is_judged_only_at_its_settings():
     def departures(changes):
         config = emergent_icl.get_config(helpers.ROOT / "configs/recall.py", changes)
-        return sweeps.plan("recall", sweeps.SWEEPS["recall"], config, 1).sweep.departures
+        return planning.plan("recall", sweeps.SWEEPS["recall"], config, 1).sweep.departures
 
     assert departures({"seed": 3, "checkpoint_every": 7}) == []
     assert departures({"data.pairs": 1}) == ["data.pairs=1"]

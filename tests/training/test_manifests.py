@@ -64,6 +64,8 @@ def test_a_new_point_must_have_the_common_settings(root, changes, is_of_format_3
     if is_of_format_3:
         fields = json.loads((root / "sweeps/s.json").read_text())
         del fields["common"], fields["dropped"]
+        for point in fields["points"]:
+            point["config"]["model"]["frozen_encoder"] = False
         (root / "sweeps/s.json").write_text(json.dumps(fields))
     emergent_icl.declare("data.lies", 0.0, "Declared since the sweep began")
     with pytest.raises(UserError, match=f"another config:\n  {next(iter(changes))}"):
@@ -116,3 +118,11 @@ def test_a_drop_that_cannot_work_changes_nothing(root, arguments, message):
     with pytest.raises(UserError, match=message):
         manifests.drop(root, *arguments)
     assert labels(root) == ["0.1", "0.2", "0.3"]
+
+
+def test_the_drop_command_needs_no_config(root, capsys):
+    command(root, [0.1, 0.2])
+    assert helpers.call("drop", f"--workdir={root}") == 2
+    assert "'0.1', '0.2'" in capsys.readouterr().err
+    assert helpers.call("drop", f"--workdir={root}", "--point=0.2") == 0
+    assert labels(root) == ["0.1"]

@@ -87,7 +87,7 @@ def test_a_hook_a_loss_a_metric_and_callbacks_in_one_run(tiny_run, tmp_path):
         return logits if view.training else logits + hint * (view.step >= 3)
 
     def shifted(logits, targets, view):
-        return emergent_icl.LOSSES["cross_entropy"](logits, targets, view) + view.config.shift
+        return emergent_icl.LOSSES["task"](logits, targets, view) + view.config.shift
 
     emergent_icl.declare("shift", 0.0, "Added to the loss")
     emergent_icl.HOOKS["answer"] = {"logits": answer}

@@ -12,12 +12,13 @@ from emergent_icl.data.readers import pictures
 from emergent_icl.tasks import draws
 from emergent_icl.tasks.pairs.task import Pairs
 from emergent_icl.training import sweeps
-from emergent_icl.training.sweeping import scheduler
+from emergent_icl.training.sweeping import planning, scheduler
 from tests import helpers
 
 OWN = """
 from emergent_icl.data import bank, sources
 from emergent_icl.training import sweeps
+from emergent_icl.training.sweeping import planning
 import os, emergent_icl, numpy as np
 
 sweeps.SWEEPS["rates"] = sweeps.grid({"optimizer.learning_rate": [1e30, 2e-3, 3e-3, 1e-3]})
@@ -38,7 +39,7 @@ def get_config():
 def plans(recipe, seeds=1):
     config = emergent_icl.get_config(recipe)
     named = sweeps.named(["all"], config)
-    return {name: sweeps.plan(name, sweep, config, seeds) for name, sweep in named.items()}
+    return {name: planning.plan(name, sweep, config, seeds) for name, sweep in named.items()}
 
 
 def values(plan, key):
@@ -148,7 +149,7 @@ def test_parallel_workers_run_a_users_sweep_past_runs_that_diverge_or_crash(tmp_
 
 def test_a_users_setting_outranks_a_sweeps_base():
     config = emergent_icl.get_config("quick", {"data.num_classes": 800})
-    plan = sweeps.plan("b", sweeps.named(["burstiness"], config)["burstiness"], config, 1)
+    plan = planning.plan("b", sweeps.named(["burstiness"], config)["burstiness"], config, 1)
     assert set(values(plan, "num_classes")) == {800}
 
 
@@ -157,6 +158,6 @@ def test_seeds_that_would_be_one_run_are_refused():
         helpers.tiny({"init_seed": 1, "train_seed": 2}),
         sweeps.grid({"data.p_bursty": [0.0]}),
     )
-    assert len(sweeps.plan("pinned", grid, config, 1).members) == 1
+    assert len(planning.plan("pinned", grid, config, 1).members) == 1
     with pytest.raises(emergent_icl.UserError, match="would be one run"):
-        sweeps.plan("pinned", grid, config, 2)
+        planning.plan("pinned", grid, config, 2)

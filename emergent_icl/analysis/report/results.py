@@ -12,7 +12,7 @@ from ml_collections import ConfigDict
 
 from emergent_icl import settings
 from emergent_icl.errors import tell
-from emergent_icl.runs import directory, measurements
+from emergent_icl.runs import directory, measurements, migrations
 from emergent_icl.runs.checkpoints import Row
 from emergent_icl.runs.directory import Record, RunDir
 from emergent_icl.tasks import measures
@@ -156,8 +156,9 @@ class Result:
 def read(run: RunDir, folder: str) -> Result:
     """Reads a run's text files, and none of its checkpoints. The report calls it `folder`."""
     record, saved = run.opened()
+    saved = migrations.values(record, saved)
     seed = saved.pop("seed")
-    values = {**_completed(json.dumps(saved)), **record.get("kept", {}), "seed": seed}
+    values = {**_completed(json.dumps(saved)), "seed": seed}
     definitions = {
         key: json.dumps(definition, sort_keys=True)
         for key, definition in measurements.definitions(run.path, record).items()

@@ -194,8 +194,8 @@ def _of_plan(root: files.Path, plan: Plan) -> Study:
     for member in plan.members:
         label = member.point.label
         if label not in point_settings:
-            point_settings[label] = settings.flatten(member.shared)
-        planned = {**point_settings[label], "seed": member.seed, **member.tied}
+            point_settings[label] = settings.flatten(member.point_config)
+        planned = {**point_settings[label], "seed": member.seed, **member.seed_values}
         runs.append(_read_planned(root, member.folder, planned))
     by_label = collections.defaultdict(list)
     for member, run in zip(plan.members, results.with_definitions_apart(runs)):

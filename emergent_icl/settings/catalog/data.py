@@ -90,6 +90,13 @@ fixed(
     "Read words with Unicode's case folding (Maße as masse), and break `bare_words` at joiners "
     "and soft hyphens",
 )
+declare(
+    "data.former_reading",
+    False,
+    "Read a text as releases up to 0.3 did: any file as plain text, only a folder's own `.txt` "
+    "files, and no Turkish capitals. Runs that they began keep this",
+    may_change="on resuming",  # The data's fingerprint shows whether it made a difference.
+)
 fixed(
     "data.fresh_shots",
     False,

@@ -42,12 +42,6 @@ fixed(
     "resnet",
     "What turns an item into a token. `linear` also embeds vectors and symbols",
 )
-declare(
-    "model.frozen_encoder",
-    False,
-    "As `encoder` in `optimizer.frozen`. Batch norm's running statistics still move, unless the "
-    "encoder comes from `init_from`",
-)
 fixed("model.heads", 8, "Attention heads in a layer. They must divide the width", minimum=1)
 fixed(
     "model.initial_std",
@@ -94,7 +88,13 @@ declare(
     minimum=0,
     maximum=2**31 - 1,
 )
-declare("optimizer.frozen", (), "Modules whose parameters stay as they are", choices=MODULES)
+declare(
+    "optimizer.frozen",
+    (),
+    "Modules whose parameters stay as they are. Batch norm's running statistics still move, unless "
+    "the encoder comes from `init_from`",
+    choices=MODULES,
+)
 declare("optimizer.learning_rate", 3e-4, "The peak of the schedule", minimum=0)
 declare(
     "optimizer.module_rates",

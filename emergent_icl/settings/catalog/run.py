@@ -76,7 +76,7 @@ fixed(
 )
 fixed(
     "evaluators",
-    ("icl", "icl_trained", "icl_any_labels", "iwl", "iwl_common", "iwl_rare", "flip", "ciwl"),
+    ("icl", "icl_trained", "iwl", "iwl_common", "iwl_rare", "flip", "ciwl"),
     "What is scored, such as `--config.evaluators=icl,iwl_top10`",
     follows=_evaluators,
 )

@@ -67,7 +67,7 @@ class Pairs(Task):
 
     reads = (
         *(f"data.{key}" for key in _ALWAYS.split()),
-        *("context_loss", "model.encoder", "model.frozen_encoder"),
+        *("context_loss", "model.encoder"),
         *("model.joined_tokens", "model.tied_head"),
         _SOMETIMES,
     )

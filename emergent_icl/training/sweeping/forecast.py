@@ -1,54 +1,106 @@
 """Says what a sweep will cost, before it starts."""
 
 import datetime
+import math
 import time
 from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
+import numpy as np
+from ml_collections import ConfigDict
 
-from emergent_icl.data.memo import Memo
+from emergent_icl.runs import arrays, npz
 from emergent_icl.tasks import draws
-from emergent_icl.training.devices import Devices
-from emergent_icl.training.setup import Setup
-from emergent_icl.training.sweeps import Member
+from emergent_icl.training.setup import Resources, Setup
+from emergent_icl.training.step import Call
+from emergent_icl.training.sweeping.preflight import Needs
+from emergent_icl.training.sweeps import PlannedRun
 
 _FEWEST_TIMED = 2_000  # Steps. A shorter sweep is over before a forecast would help.
 _SECONDS_TIMED = 1.0
+_STARTS_PER_CHECK = 2  # Checking a point's code traces it about twice as often as a start does.
+_PACKS_PER_SAVE = 3  # A save also writes the file, and reads it back.
+
+
+class _Seconds(NamedTuple):
+    start: float
+    step: float
+    evaluation: float
+    save: float
 
 
 def describe(
-    left: Sequence[tuple[Member, int]],
-    flops: Mapping[str, float],
+    stacks: Sequence[Sequence[PlannedRun]],
+    steps_left: Mapping[str, int],
+    needs: Mapping[str, Needs],
     workers: int,
-    devices: Devices,
-    memo: Memo,
+    resources: Resources,
 ) -> str:
-    """Times a few steps of the first run, and scales that by each point's arithmetic.
+    """Times the parts of the first run, and scales them by each point's arithmetic.
 
     Args:
-      left: Each run, with the steps that it has yet to take.
-      flops: Of a step, by a point's folder.
+      stacks: The runs to train.
+      steps_left: By a run's folder.
+      needs: By a point's folder.
+      workers: How many stacks train at once.
+      resources: Those of one worker.
     """
-    steps, first = sum(count for _, count in left), left[0][0]
-    text = f"To train: {len(left):,} runs and {steps:,} steps, {workers} at a time."
+    runs = [run for stack in stacks for run in stack]
+    steps = sum(steps_left.values())
+    largest = max(map(len, stacks))
+    how = f"{workers} at a time"
+    if largest > 1:
+        how = f"in {len(stacks):,} stacks of up to {largest}, {how}"
+    text = f"To train: {len(runs):,} runs and {steps:,} steps, {how}."
     if steps < _FEWEST_TIMED:
         return text
-    work = sum(count * flops[member.home] for member, count in left) / flops[first.home]
-    seconds = work * _seconds_per_step(Setup.of(first.config, devices, memo, True)) / workers
-    duration = datetime.timedelta(seconds=round(float(f"{seconds:.2g}")))
-    return f"{text} The steps take about {duration} here, and evaluations add to that."
+
+    timed = _time(runs[0].config, resources)
+    points = len({run.point_folder for run in runs})
+    seconds = timed.start * (len(runs) + _STARTS_PER_CHECK * min(len(runs), points * workers))
+    for run in runs:
+        config = run.point_config
+        left = steps_left[run.folder]
+        size = needs[run.point_folder].flops / needs[runs[0].point_folder].flops
+        seconds += size * (
+            left * timed.step + math.ceil(left / config.eval_every) * timed.evaluation
+        )
+        seconds += math.ceil(left / config.checkpoint_every) * timed.save
+    duration = datetime.timedelta(seconds=round(float(f"{seconds / workers:.2g}")))
+    if largest > 1:
+        return f"{text} Unstacked, they would take about {duration} here."
+    return f"{text} That takes about {duration} here."
 
 
-def _seconds_per_step(setup: Setup) -> float:
-    """The program that this compiles is cached, and the runs will need it too."""
-    programs = setup.stages[0].programs
-    devices, state = programs.devices, programs.devices.replicate(programs.initial_state())
-    block = devices.split(devices.host_rows(draws.training_block(setup.model.task, 0), 1), 1)
-    step, count = 0, 1
+def _time(config: ConfigDict, resources: Resources) -> _Seconds:
+    """The programs that this compiles are cached, and the runs will need them too."""
+    hosts = resources.devices.hosts
+    for _ in range(2):  # The first start compiles, which the runs need not do again.
+        began = time.monotonic()
+        setup = Setup(config, resources, is_new=False)
+        programs = setup.stage(1)
+        state = programs.initial_state()
+        block = hosts.own_rows(draws.training_block(setup.model.task, 0), axis=1)
+        on_devices = programs.devices.replicate(state)
+        arguments = (on_devices, programs.constants(0, 1), block)
+        jax.block_until_ready(programs.advance(*arguments, Call(np.int32(1), np.False_)))
+        programs.scorer.start(state.weights, 0, setup.exams)()
+        start = time.monotonic() - began
+
+    began = time.monotonic()
+    programs.scorer.start(state.weights, 0, setup.exams)()
+    evaluation = time.monotonic() - began
+
+    began = time.monotonic()
+    npz.pack(arrays.flat(state), {}, "description", compress=False)
+    save = _PACKS_PER_SAVE * (time.monotonic() - began)
+
+    count = 1
     while True:
         began = time.monotonic()
-        state = jax.block_until_ready(programs.advance(state, step, step + count, block))
+        jax.block_until_ready(programs.advance(*arguments, Call(np.int32(count), np.False_)))
         seconds = time.monotonic() - began
-        if step and devices.largest(seconds > _SECONDS_TIMED or count == draws.BLOCK_STEPS // 2):
-            return seconds / count
-        step, count = step + count, 2 * count
+        if hosts.largest(seconds > _SECONDS_TIMED / 2 or count == draws.BLOCK_STEPS // 2):
+            return _Seconds(start, seconds / count, evaluation, save)
+        count *= 2

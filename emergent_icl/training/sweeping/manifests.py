@@ -16,7 +16,7 @@ from emergent_icl.errors import UserError, choose, require, tell
 from emergent_icl.runs import migrations
 from emergent_icl.storage import files, locks
 from emergent_icl.training.sweeping import merging
-from emergent_icl.training.sweeps import Check, Member, Plan, Point, Sweep, grid_name
+from emergent_icl.training.sweeps import Check, Plan, PlannedRun, Point, Sweep, grid_name
 
 
 def read_all(root: files.Path) -> list[Plan]:
@@ -113,8 +113,8 @@ def drop(workdir: files.PathLike, labels: Sequence[str], name: str = "") -> list
 def varied(plan: Plan) -> list[str]:
     """Returns the keys that a sweep's points set, or in which they differ."""
     keys = [key for point in plan.sweep.points for key in point.changes]
-    for config in {member.home: member.shared for member in plan.members}.values():
-        keys += settings.differences(plan.members[0].shared, config)
+    for config in {member.point_folder: member.point_config for member in plan.members}.values():
+        keys += settings.differences(plan.members[0].point_config, config)
     return [key for key in dict.fromkeys(keys) if key != "seed"]
 
 
@@ -126,16 +126,6 @@ def order_of_axes(root: files.Path, keys: list[str]) -> list[str]:
         if sorted(words) == wanted:
             return sorted(keys, key=lambda key: words.index(grid_name([key])))
     return keys
-
-
-def planned(*arguments: Any) -> Plan:
-    from emergent_icl.training.sweeping import planning
-
-    return planning.plan_in(*arguments)
-
-
-def joined(root: files.Path, plan: Plan) -> tuple[None, Plan]:
-    return None, merged(root, plan)
 
 
 def _merged_whole(root: files.Path, plan: Plan) -> Plan:
@@ -178,7 +168,7 @@ def _read_whole(path: files.Path) -> Plan:
             for run in runs:
                 point_folder = run["folder"].rpartition("/")[0]
                 members.append(
-                    Member(point, point_folder, config, run["seed"], run.get("tied", {}))
+                    PlannedRun(point, point_folder, config, run["seed"], run.get("tied", {}))
                 )
         fields["checks"] = [Check(**check) for check in fields["checks"]]
         require(members, "It has no runs.")
@@ -193,16 +183,16 @@ def _text(plan: Plan) -> str:
         point = member.point
         if point.label not in entries:
             entries[point.label] = dataclasses.asdict(point) | {
-                "changes": {key: member.shared[key] for key in point.changes},
-                "config": member.shared.to_dict(),
+                "changes": {key: member.point_config[key] for key in point.changes},
+                "config": member.point_config.to_dict(),
                 "runs": [],
             }
-        run = {"seed": member.seed, "folder": member.folder, "tied": member.tied}
+        run = {"seed": member.seed, "folder": member.folder, "tied": member.seed_values}
         entries[point.label]["runs"].append(run)
     fields = dataclasses.asdict(dataclasses.replace(plan.sweep, points=(), base={}))
     del fields["base"]
     fields["points"] = list(entries.values())
-    fields["kept"] = plan.kept
+    fields["kept"] = plan.former_defaults
     fields["common"] = plan.common
     fields["dropped"] = plan.dropped
     return json.dumps(fields, indent=2, default=lambda number: number.tolist()) + "\n"

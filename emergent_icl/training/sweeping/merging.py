@@ -10,7 +10,7 @@ from emergent_icl import settings
 from emergent_icl.runs import directory
 from emergent_icl.runs.directory import RunDir
 from emergent_icl.storage import files
-from emergent_icl.training.sweeps import Changes, Member, Plan
+from emergent_icl.training.sweeps import Changes, Plan, PlannedRun
 
 
 def merge(root: files.Path, recorded: Plan, command: Plan) -> Plan:
@@ -34,7 +34,7 @@ def merge(root: files.Path, recorded: Plan, command: Plan) -> Plan:
     earlier = _by_label(recorded.members)
     new = _by_label(command.members)
     dropped = set(recorded.dropped)
-    per_seed = {"seed"}.union(*(run.tied for run in (*recorded.members, *command.members)))
+    per_seed = {"seed"}.union(*(run.seed_values for run in (*recorded.members, *command.members)))
     subject = f"{root} holds sweep {command.name}"
     record = _any_record(root, recorded.members)
 
@@ -45,14 +45,14 @@ def merge(root: files.Path, recorded: Plan, command: Plan) -> Plan:
     # What passed may change on resuming, or belongs to a plugin that this command does not load.
     updates = {key: update for key, update in updates.items() if key in settings.SETTINGS}
 
-    points: dict[str, list[Member]] = {}
+    points: dict[str, list[PlannedRun]] = {}
     for old_label, runs in earlier.items():
         label = _label_now(runs[0], new)
-        before = runs[0].shared
+        before = runs[0].point_config
         if label in new:
             dropped.discard(old_label)
             point = new[label][0].point
-            config = new[label][0].shared
+            config = new[label][0].point_config
             same_seed = settings.changed(
                 before, {key: config[key] for key in per_seed if key in settings.SETTINGS}
             )
@@ -64,7 +64,7 @@ def merge(root: files.Path, recorded: Plan, command: Plan) -> Plan:
             _require_not_past(root, runs, config.steps)
         by_seed = {run.seed: run for run in (*runs, *new.get(label, ()))}
         points[label] = [
-            Member(point, runs[0].home, config, seed, by_seed[seed].tied)
+            PlannedRun(point, runs[0].point_folder, config, seed, by_seed[seed].seed_values)
             for seed in sorted(by_seed)
         ]
     points |= {label: runs for label, runs in new.items() if label not in points}
@@ -95,22 +95,22 @@ def _common_updates(
         if key in unknown or key in per_seed:
             continue
         reached = (run for run in command.members if key not in run.point.changes)
-        if new is None or any(run.shared[key] != old for run in reached):
+        if new is None or any(run.point_config[key] != old for run in reached):
             updates[key] = (old, new)
     return updates
 
 
-def _updated(run: Member, updates: dict[str, tuple[Any, Any]]) -> ConfigDict:
+def _updated(run: PlannedRun, updates: dict[str, tuple[Any, Any]]) -> ConfigDict:
     """Returns the config of a run's point, with the updates to settings that it does not set."""
     changes = {
         key: new
         for key, (old, new) in updates.items()
-        if key not in run.point.changes and run.shared[key] == old
+        if key not in run.point.changes and run.point_config[key] == old
     }
-    return settings.changed(run.shared, changes)
+    return settings.changed(run.point_config, changes)
 
 
-def _require_not_past(root: files.Path, runs: Sequence[Member], steps: int) -> None:
+def _require_not_past(root: files.Path, runs: Sequence[PlannedRun], steps: int) -> None:
     """If a sweep were shortened below what has trained, the report would hide the runs' ends."""
     for run in runs:
         run_dir = RunDir(root / run.folder)
@@ -118,7 +118,7 @@ def _require_not_past(root: files.Path, runs: Sequence[Member], steps: int) -> N
             run_dir.require_not_past(steps)
 
 
-def _any_record(root: files.Path, runs: Sequence[Member]) -> directory.Record:
+def _any_record(root: files.Path, runs: Sequence[PlannedRun]) -> directory.Record:
     """A run's record has the defaults of its plugins' settings, which this command may lack."""
     for run in runs:
         run_dir = RunDir(root / run.folder)
@@ -127,14 +127,14 @@ def _any_record(root: files.Path, runs: Sequence[Member]) -> directory.Record:
     return {}
 
 
-def _by_label(runs: Sequence[Member]) -> dict[str, list[Member]]:
-    groups: dict[str, list[Member]] = {}
+def _by_label(runs: Sequence[PlannedRun]) -> dict[str, list[PlannedRun]]:
+    groups: dict[str, list[PlannedRun]] = {}
     for run in runs:
         groups.setdefault(run.point.label, []).append(run)
     return groups
 
 
-def _label_now(recorded: Member, new: dict[str, list[Member]]) -> str:
+def _label_now(recorded: PlannedRun, new: dict[str, list[PlannedRun]]) -> str:
     """Returns the command's label for a recorded point, so that a renamed point keeps its runs."""
     label = recorded.point.label
     changes = _changes(recorded)
@@ -143,6 +143,6 @@ def _label_now(recorded: Member, new: dict[str, list[Member]]) -> str:
     return next((other for other, runs in new.items() if _changes(runs[0]) == changes), label)
 
 
-def _changes(run: Member) -> Changes:
+def _changes(run: PlannedRun) -> Changes:
     """Returns what a run's point sets, in the types that a config gives the values."""
-    return {key: run.shared[key] for key in run.point.changes}
+    return {key: run.point_config[key] for key in run.point.changes}

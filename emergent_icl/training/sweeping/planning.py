@@ -14,7 +14,7 @@ from emergent_icl.runs import migrations
 from emergent_icl.storage import files
 from emergent_icl.training import configs, sweeps, unread
 from emergent_icl.training.sweeping import manifests
-from emergent_icl.training.sweeps import MOST_RUNS, Changes, Member, Plan, Sweep
+from emergent_icl.training.sweeps import MOST_RUNS, Changes, Plan, PlannedRun, Sweep
 
 _IRRELEVANT_TO_CLAIMS = re.compile(r"(\w+_)?seed|eval\w+|metrics|recipe")
 _ONLY_FOR_SAVING = ("checkpoint_every", "checkpoint_per_decade", "keep_checkpoints")
@@ -66,12 +66,12 @@ def plan(
         folder = _folder(config, prepared, {**sweep.base, **point.changes})
         for seed in range(config.seed, config.seed + min(seeds, point.seeds or seeds)):
             seed_values = {} if is_early else _tied_to_seed(point_config, seed)
-            members.append(Member(point, folder, prepared, seed, seed_values))
+            members.append(PlannedRun(point, folder, prepared, seed, seed_values))
 
     _require_distinct_seeds(name, members, config.seed)
     if not is_early:
         _require_read(name, sweep, point_configs)
-    first = members[0].shared
+    first = members[0].point_config
     if sweep.recipe:
         sweep = dataclasses.replace(sweep, departures=_departures(sweep, first, former_defaults))
     needed = {check.evaluator.partition("/")[0] for check in sweep.checks}
@@ -87,15 +87,15 @@ def plan_in(
 ) -> Plan:
     """As `plan`, but goes on with what an earlier release began under this name in `root`."""
     recorded = manifests.find(root, name)
-    if recorded is None or not recorded.kept:
+    if recorded is None or not recorded.former_defaults:
         return plan(name, sweep, config, seeds, flags)
-    migrations.mention(recorded.kept, f"sweep {name}")
+    migrations.mention(recorded.former_defaults, f"sweep {name}")
     was_redefined = name in migrations.REDEFINED_SWEEPS and name not in sweeps.SWEEPS
-    if was_redefined and migrations.began_before_format_3(recorded.kept):
-        first = recorded.members[0].shared
+    if was_redefined and migrations.began_before_format_3(recorded.former_defaults):
+        first = recorded.members[0].point_config
         keys = {*sweep.base, *migrations.SWEEP_BASES} - set(manifests.varied(recorded))
         sweep = dataclasses.replace(recorded.sweep, base={key: first[key] for key in keys})
-    return plan(name, sweep, config, seeds, flags, recorded.kept)
+    return plan(name, sweep, config, seeds, flags, recorded.former_defaults)
 
 
 def _template(
@@ -121,10 +121,11 @@ def _tied_to_seed(config: ConfigDict, seed: int) -> Changes:
     return found
 
 
-def _require_distinct_seeds(name: str, members: Sequence[Member], first_seed: int) -> None:
+def _require_distinct_seeds(name: str, members: Sequence[PlannedRun], first_seed: int) -> None:
     for member in members:
         follows_seed = any(
-            member.shared[key] < 0 or key in member.tied for key in ("init_seed", "train_seed")
+            member.point_config[key] < 0 or key in member.seed_values
+            for key in ("init_seed", "train_seed")
         )
         require(
             member.seed == first_seed or follows_seed,
@@ -201,7 +202,9 @@ def _folder(config: ConfigDict, point_config: ConfigDict, set_by_sweep: Changes)
 
     The user's `steps` are left out, so that raising them extends the same runs.
     """
-    unusual = settings.differences(settings.defaults(), point_config)
+    # Names go by the former default, so that each folder's name still means the same settings.
+    usual = settings.restored({"evaluators": migrations.FORMER_EVALUATORS})
+    unusual = settings.differences(usual, point_config)
     identity = {key: point_config[key] for key in unusual}
     identity |= {"steps": set_by_sweep.get("steps", 0), "seed": 0}
     digest = hashlib.sha256(json.dumps(identity, sort_keys=True, default=int).encode()).hexdigest()

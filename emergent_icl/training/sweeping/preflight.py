@@ -1,58 +1,110 @@
 """Raises what would stop a sweep part-way, or mix unlike runs in it."""
 
 import collections
-from collections.abc import Sequence
+import hashlib
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 import jax
+import numpy as np
+from ml_collections import ConfigDict
 
-from emergent_icl.data.memo import Memo
+from emergent_icl import settings
 from emergent_icl.errors import UserError, require
 from emergent_icl.runs import arrays, directory
 from emergent_icl.runs.directory import RunDir
-from emergent_icl.settings import reading
+from emergent_icl.settings import stages
 from emergent_icl.storage import files
 from emergent_icl.training import costs, warm_start
-from emergent_icl.training.devices import Devices
-from emergent_icl.training.setup import Setup
+from emergent_icl.training.checks import resuming
+from emergent_icl.training.devices import Stores
+from emergent_icl.training.setup import Resources, Setup
 from emergent_icl.training.sweeps import Plan
 
 
+class Needs(NamedTuple):
+    """What one run of a point takes.
+
+    Attributes:
+      data_bytes: Of its data, which the runs of a stack share.
+      training_bytes: Beside the data.
+      flops: Of a step.
+      shapes: A digest of its components and its arrays' shapes. Only runs with the same one can
+        share a stack.
+    """
+
+    data_bytes: int
+    training_bytes: int
+    flops: float
+    shapes: str
+
+
 def check_directory(root: files.Path, plans: Sequence[Plan]) -> None:
+    """Refuses a work directory that holds something else, or runs of other settings."""
     directory.require_empty(root, unless="sweeps")
-    for member in {m.folder: m for plan in plans for m in plan.members}.values():
-        run = RunDir(root / member.folder)
-        if run.state(member.shared.steps) == "finished":  # Another sweep may have taken it further.
-            holder, steps = f"{run.path} holds a run", member.shared.steps
-            directory.require_same_config(run.config(), member.config, holder, run.record(), steps)
+    for planned in {m.folder: m for plan in plans for m in plan.members}.values():
+        run = RunDir(root / planned.folder)
+        steps = planned.point_config.steps
+        if run.state(steps) == "finished":  # Another sweep may have taken it further.
+            holder = f"{run.path} holds a run"
+            directory.require_same_config(run.config(), planned.config, holder, run.record(), steps)
         elif run.path.exists():
-            run.require_compatible(member.config)
+            run.require_compatible(planned.config)
 
 
-def check_runs(
-    root: files.Path, plans: Sequence[Plan], devices: Devices, memo: Memo
-) -> tuple[int, dict[str, float]]:
-    """Prepares each point once. Returns the most memory that a run needs, and each one's flops."""
+def check_runs(root: files.Path, plans: Sequence[Plan], resources: Resources) -> dict[str, Needs]:
+    """Prepares each point once, and compares it with the runs that it has.
+
+    Returns:
+      Each point's needs, by its folder.
+    """
     alike = collections.defaultdict(list)
     for plan in plans:
-        for member in plan.members:
-            alike[member.home, repr(member.tied)].append(member)
-    memory, flops = 0, {}
-    for members in alike.values():
-        runs = [run for m in members if (run := RunDir(root / m.folder)).exists()]
+        for planned in plan.members:
+            alike[planned.point_folder, repr(planned.seed_values)].append(planned)
+    needs = {}
+    tried_components = set()
+    for group in alike.values():
+        runs = [run for planned in group if (run := RunDir(root / planned.folder)).exists()]
+        config = group[0].config
         try:
-            setup = Setup.of(members[0].config, devices, memo, bool(runs))
-            if setup.model.task.config.init_from and len(runs) < len(members):
+            own = Resources(resources.devices, resources.memo, Stores(), resources.checked)
+            setup = Setup(config, own, is_new=not runs)
+            if config.init_from and len(runs) < len(group):
                 _check_origin(setup, runs)
-            if reading.has_users_code(setup.model.task.config):
-                setup.record()  # It calls all of that.
+            if not runs and _components(config) not in tried_components:
+                setup.checks.shortcuts()  # It calls every function of the user's.
+            tried_components.add(_components(config))
         except UserError as error:
-            raise UserError(f"Point {members[0].point.label}: {error}") from None
+            raise UserError(f"Point {group[0].point.label}: {error}") from None
         for run in runs:
-            setup.require_same(run)
-        data = sum(array.nbytes for array in jax.tree.leaves(setup.model.store))
-        memory = max(memory, 2 * data + costs.memory(setup.model))
-        flops[members[0].home] = costs.flops(setup.model)
-    return memory, flops
+            resuming.require_same(setup, run)
+        needs[group[0].point_folder] = _needs(setup)
+    return needs
+
+
+def _components(config: ConfigDict) -> str:
+    """Lists the names of the code that a run uses: its task, core, hooks and so on."""
+    selectors = [key for key, one in settings.SETTINGS.items() if isinstance(one.choices, Mapping)]
+    keys = [*selectors, "data.mix", "evaluators"]
+    return repr([[staged[key] for key in keys] for staged in stages.configs(config).values()])
+
+
+def _needs(setup: Setup) -> Needs:
+    model = setup.model
+    shapes = jax.tree.map(np.shape, (model.layout.shapes, model.store, model.example))
+    described = (
+        shapes,
+        setup.config.batch_size,
+        setup.config.model.dtype,
+        _components(setup.config),
+    )
+    return Needs(
+        data_bytes=sum(array.nbytes for array in jax.tree.leaves(model.store)),
+        training_bytes=costs.memory(model),
+        flops=costs.flops(model),
+        shapes=hashlib.sha256(repr(described).encode()).hexdigest(),
+    )
 
 
 def _check_origin(setup: Setup, runs: Sequence[RunDir]) -> None:
