@@ -105,6 +105,6 @@ def suggestion(name: str, known: Iterable[str]) -> str:
     return f" Did you mean {close[0]}?" if close else ""
 
 
-def tell(message: str) -> None:
+def log(message: str) -> None:
     """Reports progress on standard error, which keeps standard output for results."""
     print(message, file=sys.stderr, flush=True)

@@ -7,7 +7,7 @@ import shlex
 import tempfile
 import time
 
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.errors import UserError, log, require
 from emergent_icl.launch import bundle, gcloud, supervisor
 from emergent_icl.launch.gcloud import Place, Resource
 from emergent_icl.launch.job import Job
@@ -41,7 +41,7 @@ class Start:
 
     def run(self) -> str:
         if self.place.find_resource():
-            tell(f"Attaching to {self.place.name}.")
+            log(f"Attaching to {self.place.name}.")
             self._supervise()
         else:
             self.job.require_compatible()
@@ -81,7 +81,7 @@ class Start:
                 if outcome == "refused":
                     time.sleep(2 * supervisor.LONGEST_PAUSE)
                 else:
-                    tell("The job was interrupted. It will resume from its last checkpoint.")
+                    log("The job was interrupted. It will resume from its last checkpoint.")
         if outcome != "finished":
             raise OSError(f"{_ENDINGS[outcome]}\n{resource.mailbox.logs()}".strip())
 
@@ -124,7 +124,7 @@ class Start:
             if not found:
                 raise
             return found
-        tell(f"Requested {self.place.name}. The job now goes on without this command.")
+        log(f"Requested {self.place.name}. The job now goes on without this command.")
         return Resource("CREATING", self.place.node(self.job.digest), mailbox)
 
 
@@ -168,7 +168,7 @@ class Stop:
                 if not is_saving or time.monotonic() > deadline:
                     break
         except (OSError, UserError) as error:
-            tell(f"{error}\nThe job may not have saved; it will resume from its last checkpoint.")
+            log(f"{error}\nThe job may not have saved; it will resume from its last checkpoint.")
         supervisor.release(self.place, resource)
         return f"{self.place.name}: stopped"
 

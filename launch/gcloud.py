@@ -7,7 +7,7 @@ import shutil
 import subprocess
 from typing import Any, NamedTuple
 
-from emergent_icl.errors import require, tell
+from emergent_icl.errors import log, require
 from emergent_icl.launch.mailbox import Mailbox
 from emergent_icl.launch.slices import Slice
 from emergent_icl.storage import files
@@ -131,7 +131,7 @@ class Place:
         try:
             project, ancestors = (json.loads(run(command)) for command in self.policies())
         except OSError:
-            return tell("You may not read who can delete slices. The workers will check at boot.")
+            return log("You may not read who can delete slices. The workers will check at boot.")
         account = account or f"{project['projectNumber']}-compute@developer.gserviceaccount.com"
         bindings = [
             binding for level in ancestors for binding in level["policy"].get("bindings", ())

@@ -4,7 +4,7 @@ import shlex
 import time
 from collections.abc import Iterator
 
-from emergent_icl.errors import tell
+from emergent_icl.errors import log
 from emergent_icl.launch import bundle, gcloud
 from emergent_icl.launch.gcloud import Place, Resource
 from emergent_icl.launch.mailbox import Report
@@ -90,7 +90,7 @@ def watch(place: Place, resource: Resource, seconds: float) -> tuple[str, float]
         except OSError as error:  # The job goes on without us, so outlast a lost connection.
             text = f"{error}\nTrying again."
         if text != last_text:
-            tell(text)
+            log(text)
             last_text = text
     raise AssertionError("polls() never ends.")
 
@@ -103,7 +103,7 @@ def _why_gone(resource: Resource, current: Resource | None, report: Report) -> s
         if current.mailbox != resource.mailbox:  # Another launcher has requested it again.
             return "interrupted"
         if current.state == "FAILED" and report.state == "requested":
-            tell(f"Cloud TPU refused the request: {current.failure}")
+            log(f"Cloud TPU refused the request: {current.failure}")
             return "refused"
         if not current.by_user and current.state != "DELETING":
             return "interrupted"  # Google took it back, which also explains any worker's failure.
@@ -115,7 +115,7 @@ def _why_gone(resource: Resource, current: Resource | None, report: Report) -> s
 def release(place: Place, resource: Resource) -> None:
     """Deletes the queued resource if it is still this one, and waits until it has gone."""
     failures = 0
-    tell(f"Releasing {place.name}.")
+    log(f"Releasing {place.name}.")
     for _ in polls():
         try:
             current = place.find_resource()

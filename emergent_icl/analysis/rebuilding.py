@@ -10,7 +10,7 @@ from ml_collections import ConfigDict
 from emergent_icl import settings, tasks
 from emergent_icl.analysis.probes import Probe
 from emergent_icl.data.memo import Memo
-from emergent_icl.errors import require, tell
+from emergent_icl.errors import log, require
 from emergent_icl.models.network import Weights
 from emergent_icl.runs import identity
 from emergent_icl.runs.saved import Saved
@@ -61,7 +61,7 @@ class Rebuilder:
         if data and "exemplars" not in data:
             changed = self._built(self._data, settings.changed(saved.config, changes))
             if changed.recorded["fingerprint"] != original.recorded["fingerprint"]:
-                tell(f"With {', '.join(data)} changed, these are not the run's own items.")
+                log(f"With {', '.join(data)} changed, these are not the run's own items.")
         return changes
 
     def task(self, changes: Mapping[str, Any], step: int = 0) -> Task:
@@ -134,7 +134,7 @@ class Rebuilder:
         most = changed.data.context_length // changed.data.ways
         if "shots" in allowed and "shots" not in changes and 0 < most < data.shots:
             found["data.shots"] = most
-            tell(f"Using shots={most}, the most that fit in the context.")
+            log(f"Using shots={most}, the most that fit in the context.")
         if changes.keys() & {"shots", "ways", "context_length"}:
             found["data.fresh_shots"] = False
         tasks.of(settings.changed(config, found | self._place)).check()

@@ -15,7 +15,7 @@ from emergent_icl.analysis import mechanism, ranks
 from emergent_icl.analysis.heads import Head
 from emergent_icl.analysis.rebuilding import Rebuilder
 from emergent_icl.analysis.snapshot import TYPICAL, Snapshot
-from emergent_icl.errors import require, tell
+from emergent_icl.errors import log, require
 from emergent_icl.models.network import Weights
 from emergent_icl.runs import arrays, curves, directory, exports, saved
 from emergent_icl.runs.saved import Saved
@@ -194,7 +194,7 @@ class Run(Snapshot):
                 keys = resuming.unrepeated(row, found, self._saved.record, self.config, platform)
                 if keys:
                     listed = ", ".join(f"{k} was {row[k]:.4g} and is {found[k]:.4g}" for k in keys)
-                    tell(f"This no longer repeats the run's own evaluation: {listed}.")
+                    log(f"This no longer repeats the run's own evaluation: {listed}.")
 
     def _restore(self, step: int | None) -> None:
         self.step, found = self._saved.at(step)
@@ -224,5 +224,5 @@ class Run(Snapshot):
         for name, measures in scores.items():
             if "copied_queries" in measures:
                 share = measures["copied_queries"].mean()
-                tell(f"In {share:.0%} of the {name} sequences, the context shows the query itself.")
+                log(f"In {share:.0%} of the {name} sequences, the context shows the query itself.")
         return scores

@@ -13,7 +13,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from emergent_icl import settings
-from emergent_icl.errors import UserError, tell
+from emergent_icl.errors import UserError, log
 from emergent_icl.runs import checkpoints, directory, migrations, rows
 from emergent_icl.runs.directory import RunDir
 from emergent_icl.runs.rows import Row
@@ -103,7 +103,7 @@ def _read_run(run: RunDir, root: files.Path) -> Status:
         written = [run.path / "run.json", run.metrics_file, *list(saved.values())[-1:]]
         age = min(map(_seconds_since_written, written))
     except _MALFORMED as error:  # One broken run must not hide the others.
-        tell(f"Cannot read {run.path}: {error}")
+        log(f"Cannot read {run.path}: {error}")
         return Status(folder, "unreadable")
     return Status(folder, state, migrations.values(record, values), step, row, age)
 
@@ -124,7 +124,7 @@ def _planned(root: files.Path) -> list[Status]:
                     values = shared | {"seed": run["seed"]} | run.get("tied", {})
                     planned.append(Status(run["folder"], "new", values))
         except _MALFORMED:
-            tell(f"{path} does not describe a sweep, and is passed over.")
+            log(f"{path} does not describe a sweep, and is passed over.")
     return planned
 
 

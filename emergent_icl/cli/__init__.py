@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from emergent_icl.cli import commands, flags, tpu
-from emergent_icl.errors import DivergedError, Stopped, UserError, tell
+from emergent_icl.errors import DivergedError, Stopped, UserError, log
 
 COMMANDS = commands.COMMANDS | {"launch": tpu.COMMAND}
 
@@ -41,14 +41,14 @@ def run(arguments: Sequence[str]) -> int:
     except flags.Help as text:
         print(text)
     except (UserError, DivergedError, OSError) as error:
-        tell(f"error: {error}")
+        log(f"error: {error}")
         return 2 if isinstance(error, UserError) else 1
     except (MemoryError, RuntimeError) as error:
         if not isinstance(error, MemoryError) and "RESOURCE_EXHAUSTED" not in str(error):
             raise
-        tell(f"error: out of memory. Lower batch_size or the model's size. ({str(error)[:200]})")
+        log(f"error: out of memory. Lower batch_size or the model's size. ({str(error)[:200]})")
         return 1
     except KeyboardInterrupt as stop:
-        tell(str(stop) or "Stopped.")
+        log(str(stop) or "Stopped.")
         return 128 + (stop.signal_number if isinstance(stop, Stopped) else 2)
     return 0

@@ -9,7 +9,7 @@ import dataclasses
 import os
 import re
 
-from emergent_icl.errors import UserError, tell
+from emergent_icl.errors import UserError, log
 from emergent_icl.runs import npz
 from emergent_icl.runs.npz import Arrays
 from emergent_icl.runs.rows import Row
@@ -118,7 +118,7 @@ def load_latest(folder: files.Path) -> Checkpoint | None:
                 raise
         else:
             for failure in damaged.values():
-                tell(f"{failure} Falling back to the one before.")
+                log(f"{failure} Falling back to the one before.")
             return checkpoint
     if damaged:
         raise DamagedError(

@@ -9,7 +9,7 @@ from typing import Any
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.errors import UserError, log, require
 from emergent_icl.runs import checkpoints, measurements, migrations, rows
 from emergent_icl.runs.migrations import FORMAT
 from emergent_icl.runs.rows import Row
@@ -128,7 +128,7 @@ class RunDir:
     def _training_metrics(self, record: Record) -> list[Row]:
         written, undamaged = self.readable_metrics()
         if not undamaged:
-            tell(f"{self.metrics_file} has damaged lines, which are passed over.")
+            log(f"{self.metrics_file} has damaged lines, which are passed over.")
         return rows.retired_apart(record, migrations.rows(record, written))
 
     def readable_metrics(self) -> tuple[list[Row], bool]:

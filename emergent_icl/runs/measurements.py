@@ -14,7 +14,7 @@ from typing import Any, SupportsFloat, TypedDict, cast
 
 import numpy as np
 
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.errors import UserError, log, require
 from emergent_icl.runs import rows, starts
 from emergent_icl.runs.rows import Row
 from emergent_icl.storage import files
@@ -179,7 +179,7 @@ def _entries(paths: list[files.Path], record: Mapping[str, Any]) -> list[_Entry]
         lines, undamaged = rows.read(path)
         complete = [cast(_Entry, line) for line in lines if line.keys() == _Entry.__required_keys__]
         if not undamaged or len(complete) < len(lines):
-            tell(f"{path} has damaged lines, which are passed over.")
+            log(f"{path} has damaged lines, which are passed over.")
         for entry in complete:
             if entry["trained_by"] == starts.trained_by(record, entry["step"]):
                 entries.append(entry)

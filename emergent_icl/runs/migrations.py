@@ -13,7 +13,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
-from emergent_icl.errors import tell
+from emergent_icl.errors import log
 
 FORMAT = 4
 Record = dict[str, Any]
@@ -269,4 +269,4 @@ def initial(config: ConfigDict, facts: Record, latest: Arrays) -> Arrays:
 def mention(former_defaults: Mapping[str, Any], subject: object) -> None:
     """Tells the user which former defaults a run or a sweep goes on with."""
     listed = ", ".join(f"{key}={value}" for key, value in former_defaults.items())
-    tell(f"An earlier release began {subject}, which keeps its {listed}.")
+    log(f"An earlier release began {subject}, which keeps its {listed}.")

@@ -11,7 +11,7 @@ from collections.abc import Callable, Mapping
 from ml_collections import ConfigDict
 
 from emergent_icl import plots, settings
-from emergent_icl.errors import tell
+from emergent_icl.errors import log
 from emergent_icl.runs import checkpoints, curves, exports, starts
 from emergent_icl.runs.checkpoints import Checkpoint, DamagedError
 from emergent_icl.runs.directory import Record, RunDir
@@ -209,7 +209,7 @@ class Recorder:
         if step == 0 or last == saved.steps or save_was_due:
             copy = self._run.path / f"metrics.until-{last}.jsonl"
             files.write(copy, "".join(map(to_line, written)))
-            tell(
+            log(
                 f"{self._run.path} had reached step {last}, but has no whole checkpoint after "
                 f"step {step}, and trains again from there. Its metrics so far are in {copy.name}."
             )

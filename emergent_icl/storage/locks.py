@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 import filelock
 
-from emergent_icl.errors import UserError, tell
+from emergent_icl.errors import UserError, log
 from emergent_icl.storage import files
 from emergent_icl.storage.buckets import ABSENT, BucketPath, Stat
 
@@ -128,9 +128,7 @@ def _free_generation(folder: BucketPath, patient: bool) -> int:
     if first is None:
         return ABSENT
     if patient and first.age < EXPIRY_SECONDS:
-        tell(
-            f"Waiting up to {EXPIRY_SECONDS:.0f} s to see whether the writer of {folder} is alive."
-        )
+        log(f"Waiting up to {EXPIRY_SECONDS:.0f} s to see whether the writer of {folder} is alive.")
     latest: Stat | None = first
     while latest and latest.age < EXPIRY_SECONDS:
         was_renewed = latest.generation != first.generation

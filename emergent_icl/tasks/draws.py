@@ -8,7 +8,7 @@ import jax
 import numpy as np
 from ml_collections import ConfigDict
 
-from emergent_icl.errors import LeftOutError, UnsolvableError, require, tell
+from emergent_icl.errors import LeftOutError, UnsolvableError, log, require
 from emergent_icl.storage.memory import require_memory
 from emergent_icl.tasks.batch import Batch, random_keys
 from emergent_icl.tasks.shown import Shown
@@ -66,7 +66,7 @@ def exams(task: Task, count: int, under_way: bool = False) -> list[Exam]:
         try:
             drawn.append(exam(task, name, count))
         except skipped as error:
-            tell(f"{error} It is left out.")
+            log(f"{error} It is left out.")
     return drawn
 
 

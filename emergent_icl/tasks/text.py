@@ -17,7 +17,7 @@ from emergent_icl import settings
 from emergent_icl.data import corpus
 from emergent_icl.data.corpus import Corpus, Part
 from emergent_icl.data.sequences import per_class
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.errors import UserError, log, require
 from emergent_icl.settings import If
 from emergent_icl.storage import files
 from emergent_icl.tasks.batch import Batch, Score, Targets
@@ -150,7 +150,7 @@ class Text(Stream):
         data = self.data
         statistics = self._statistics()
         if data.common_classes >= self.size - 1:
-            tell(f"data.common_classes={data.common_classes} leaves none of {self.size:,} rare.")
+            log(f"data.common_classes={data.common_classes} leaves none of {self.size:,} rare.")
         phrases = [
             f"{name.replace('_', ' ')} {round(value, 3):,}"
             for name, value in statistics.items()

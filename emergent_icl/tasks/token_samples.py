@@ -13,7 +13,7 @@ from numpy.typing import ArrayLike
 
 from emergent_icl import plots
 from emergent_icl.data import corpus
-from emergent_icl.errors import require, tell
+from emergent_icl.errors import log, require
 from emergent_icl.tasks.batch import Batch, random_keys
 from emergent_icl.tasks.shown import MOST_DRAWN, Shown, previous_token
 from emergent_icl.tasks.task import Facts
@@ -189,5 +189,5 @@ def _tokenize(text: str, names: Sequence[str], data: ConfigDict) -> list[int]:
     numbers = {name: number for number, name in enumerate(names)}
     unknown = [unit for unit in dict.fromkeys(units) if unit not in numbers]
     if unknown:
-        tell(f"Outside the vocabulary, and read as {OTHER}: {', '.join(map(repr, unknown[:10]))}.")
+        log(f"Outside the vocabulary, and read as {OTHER}: {', '.join(map(repr, unknown[:10]))}.")
     return [numbers.get(unit, 0) for unit in units]

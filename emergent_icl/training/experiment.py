@@ -14,7 +14,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl.data import pipeline
-from emergent_icl.errors import DivergedError, Stopped, require, tell
+from emergent_icl.errors import DivergedError, Stopped, log, require
 from emergent_icl.runs import arrays, migrations
 from emergent_icl.runs.directory import RunDir
 from emergent_icl.runs.recorder import Recorder
@@ -254,16 +254,16 @@ class Experiment:
         text = f"{model.task.recorded['summary']}; {model.layout.parameters():,} parameters"
         if self.step < self.config.steps:
             text += f"; {self.setup.stage(self.step + 1).devices.describe()['devices']}"
-        tell(f"{text}.")
+        log(f"{text}.")
         if self._former_defaults:
             migrations.mention(self._former_defaults, path)
         for start in self.setup.models:
             if start >= self.config.steps:
-                tell(f"The stage at step {start} has not begun by steps={self.config.steps}.")
+                log(f"The stage at step {start} has not begun by steps={self.config.steps}.")
         if self.step == self.config.steps and not self.evaluation_is_due:
-            tell(f"{path} is finished. Raise steps to extend it.")
+            log(f"{path} is finished. Raise steps to extend it.")
         elif self.step:
-            tell(f"Resuming {path} at step {self.step}.")
+            log(f"Resuming {path} at step {self.step}.")
 
     def _sampler(self, step: int) -> Callable[[int], Batch]:
         task = self.setup.stage(step + 1).model.task

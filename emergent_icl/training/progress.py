@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 import tqdm
 
-from emergent_icl.errors import tell
+from emergent_icl.errors import log
 from emergent_icl.runs import rows
 from emergent_icl.tasks import measures
 
@@ -53,12 +53,12 @@ class Progress:
             steps = max(self.done - self._done_at_start, 1)
             seconds_per_step = (time.monotonic() - self._started_at) / steps
             left = tqdm.tqdm.format_interval(seconds_per_step * (self.total - self.done))
-            tell(f"step {self.done}/{self.total}: {text} ({left} left)")
+            log(f"step {self.done}/{self.total}: {text} ({left} left)")
 
     def say(self, text: str) -> None:
         """Prints a line without breaking the bar."""
         with self._bar.external_write_mode():
-            tell(text)
+            log(text)
 
     def close(self) -> None:
         self._bar.close()

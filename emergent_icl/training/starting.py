@@ -3,7 +3,7 @@
 import jax
 import numpy as np
 
-from emergent_icl.errors import tell
+from emergent_icl.errors import log
 from emergent_icl.runs import arrays, checkpoints, exports, saved
 from emergent_icl.runs.directory import Record, RunDir
 from emergent_icl.runs.recorder import Recorder
@@ -45,7 +45,7 @@ def open_run(setup: Setup, run: RunDir, recorder: Recorder) -> tuple[int, State 
     if run.exists():
         if redefined and 0 < step < steps:
             recorder.retire(redefined, step)
-            tell(
+            log(
                 f"{', '.join(redefined)} changed in meaning since step {step}. The values so far "
                 f"are kept apart, under evaluators whose names end in _until_{step}."
             )

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from ml_collections import ConfigDict
 
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.errors import UserError, log, require
 from emergent_icl.models.network import Weights
 from emergent_icl.runs import arrays, migrations, saved
 from emergent_icl.settings.catalog.model import MODULES
@@ -69,9 +69,7 @@ def _inherit(model: Model, fresh: Weights) -> tuple[Weights, dict[str, Any]]:
         )
 
     if parent.config.hooks != config.hooks:
-        tell(
-            f"{config.init_from} had hooks={parent.config.hooks}, and this run has {config.hooks}."
-        )
+        log(f"{config.init_from} had hooks={parent.config.hooks}, and this run has {config.hooks}.")
     ours = arrays.flat({"weights": fresh})
     names = [name for name in ours if _module(model, name) in modules]
     _require_same_shapes({name: ours[name] for name in names}, theirs)

@@ -4,8 +4,7 @@ from unittest import mock
 import pytest
 
 from emergent_icl import UserError
-from emergent_icl.storage import memory
-from emergent_icl.storage import files
+from emergent_icl.storage import files, memory
 from emergent_icl.training import cluster
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from emergent_icl import settings
 from emergent_icl.analysis.report import results, words
 from emergent_icl.analysis.report.results import Result, Values
-from emergent_icl.errors import tell
+from emergent_icl.errors import log
 from emergent_icl.runs import identity
 from emergent_icl.tasks.measures import TRAINING_LOSS
 from emergent_icl.training.sweeps import Point
@@ -141,7 +141,7 @@ def _without_repeats(runs: Sequence[Result]) -> list[Result]:
         if original is None:
             kept.append(run)
         else:
-            tell(f"{run.folder} repeats {original.folder} step for step, so they count as one run.")
+            log(f"{run.folder} repeats {original.folder} step for step, so they count as one run.")
     return sorted(kept, key=lambda run: run.values["seed"])
 
 

@@ -11,7 +11,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
-from emergent_icl.errors import tell
+from emergent_icl.errors import log
 from emergent_icl.runs import directory, measurements, migrations
 from emergent_icl.runs.checkpoints import Row
 from emergent_icl.runs.directory import Record, RunDir
@@ -177,7 +177,7 @@ def with_definitions_apart(runs: Sequence[Result]) -> list[Result]:
         found = dict.fromkeys(run.definitions.get(key, "") for run in runs if key in run.metrics)
         if len(found) > 1:
             distinct[key] = list(found)
-            tell(f"The runs define {key} in {len(found)} ways, kept apart as '{key} #1' and so on.")
+            log(f"The runs define {key} in {len(found)} ways, kept apart as '{key} #1' and so on.")
     return [_numbered(run, distinct) for run in runs] if distinct else list(runs)
 
 

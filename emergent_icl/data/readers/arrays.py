@@ -8,7 +8,7 @@ import numpy as np
 
 from emergent_icl.data.bank import Bank
 from emergent_icl.data.readers import copies, pictures, pixel_range
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.errors import UserError, log, require
 from emergent_icl.storage import files
 from emergent_icl.storage.memory import require_memory
 
@@ -44,7 +44,7 @@ def read(path: files.Path, label: str, size: int) -> Bank:
     picture_names = [f"picture {index}" for index in range(len(values))]
     scale = pixel_range.of(values.min(axes), values.max(axes), picture_names)
     if scale not in (pixel_range.BYTES, (0, 1)):
-        tell(pixel_range.note(scale))
+        log(pixel_range.note(scale))
     order, sizes, names = _group_by_class(values, classes)
     images = (pictures.from_array(values[index], scale) for index in order)
     return Bank(pictures.stack(images, len(order), size), sizes, names)
@@ -75,7 +75,7 @@ def _items_and_classes(
         )
         split_classes.append(_classes(arrays[labels_name], labels_name))
         split_items.append(values)
-        tell(f"Reading {items_name} labelled by {labels_name}.")
+        log(f"Reading {items_name} labelled by {labels_name}.")
     layouts = {
         (items.shape[1:], items.dtype.kind, labels.dtype.kind)
         for items, labels in zip(split_items, split_classes)
@@ -202,7 +202,7 @@ def _group_by_class(
     hashes = [hashlib.sha256(item.tobytes()).digest() for item in items]
     members, notes = copies.distinct(list(map(str, classes.tolist())), hashes)
     for note in notes:
-        tell(note)
+        log(note)
     names = list(map(str, np.unique(classes).tolist()))
     order = [index for name in names for index in members[name]]
     return order, np.array([len(members[name]) for name in names]), names

@@ -16,7 +16,7 @@ from PIL import Image, ImageFile
 
 from emergent_icl.data.bank import Bank
 from emergent_icl.data.readers import folder_classes, picture_banks, pictures
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.errors import UserError, log, require
 from emergent_icl.storage import files
 
 _MEDIA_TYPES = mimetypes.MimeTypes().types_map[True]  # By suffix.
@@ -89,7 +89,7 @@ def _without_thumbnails(entries: list[Entry]) -> list[Entry]:
         if original == stem or original not in known:
             kept.append(entry)
     if len(kept) < len(entries):
-        tell(f"Left out {len(entries) - len(kept):,} thumbnail(s).")
+        log(f"Left out {len(entries) - len(kept):,} thumbnail(s).")
     return kept
 
 

@@ -10,7 +10,7 @@ from PIL import Image
 
 from emergent_icl.data.bank import Bank
 from emergent_icl.data.readers import copies, lookalikes, pictures, pixel_range
-from emergent_icl.errors import tell
+from emergent_icl.errors import log
 from emergent_icl.storage import cache
 
 _VERSION = 2  # Part of the cache key: raise it when the same files would give another bank.
@@ -59,7 +59,7 @@ def bank_of(find_files: Callable[[], PictureFiles], digest: str, size: int) -> B
     key = f"{digest}-{size}-v{_VERSION}-pillow{Image.__version__}"
     arrays = cache.arrays(key, lambda: _decode_all(find_files(), size))
     for note in arrays["notes"]:
-        tell(str(note))
+        log(str(note))
     return Bank(arrays["items"], arrays["sizes"], arrays["names"].tolist())
 
 

@@ -15,7 +15,7 @@ from absl import logging as absl_logging
 from etils import epath
 
 from emergent_icl.data import pipeline
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.errors import UserError, log, require
 from emergent_icl.storage import files
 
 if TYPE_CHECKING:
@@ -62,7 +62,7 @@ def prepared(
     try:
         with _preparation_lock(root, builder.name):
             if not _builder(name, plain).is_prepared():
-                tell(f"Downloading {name} to {root}.")
+                log(f"Downloading {name} to {root}.")
                 _prepare(name, plain)
     except Exception as error:  # TFDS passes on whatever its downloader or a data set raised.
         # Another host, which the lock does not reach, may have prepared it in the meantime.
@@ -102,7 +102,7 @@ def _preparation_lock(root: epath.Path, name: str) -> Iterator[None]:
                 try:
                     stack.enter_context(lock.acquire(blocking=False))
                 except filelock.Timeout:
-                    tell(f"Waiting for another process that is preparing {name}.")
+                    log(f"Waiting for another process that is preparing {name}.")
                     stack.enter_context(lock.acquire())
         yield
 

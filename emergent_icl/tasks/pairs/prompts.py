@@ -10,7 +10,7 @@ from PIL import Image
 
 from emergent_icl.data import drawings
 from emergent_icl.data.readers import pictures
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.errors import UserError, log, require
 from emergent_icl.storage import files
 from emergent_icl.tasks.pairs import redrawing
 from emergent_icl.tasks.pairs.samples import Samples
@@ -132,7 +132,7 @@ def _mention_blanks(pixels: list[np.ndarray]) -> None:
     for index, picture in enumerate(pixels):
         if (picture == picture[0, 0]).all():
             which = "the query" if index == len(pixels) - 1 else f"context image {index}"
-            tell(f"Found no strokes in {which}, so the model sees blank paper.")
+            log(f"Found no strokes in {which}, so the model sees blank paper.")
 
 
 def _symbol(item: Item, count: int) -> int:

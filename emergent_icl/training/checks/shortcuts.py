@@ -13,7 +13,7 @@ import haiku as hk
 import jax
 import numpy as np
 
-from emergent_icl.errors import UserError, require, tell
+from emergent_icl.errors import UserError, log, require
 from emergent_icl.models import cpu, ops
 from emergent_icl.runs import identity
 from emergent_icl.tasks.batch import Batch, joined
@@ -80,7 +80,7 @@ def _agreeing(forms: ops.Forms, agree: Callable[[ops.Forms], bool]) -> ops.Forms
             return more
         if len(candidates) == 1:
             name = f"{candidates[0].__module__.rpartition('.')[2]}.{candidates[0].__name__}"
-            tell(f"{name} differs from its faster form in models/cpu, so the plain one is used.")
+            log(f"{name} differs from its faster form in models/cpu, so the plain one is used.")
             return chosen
         half = len(candidates) // 2
         return extend(extend(chosen, candidates[:half]), candidates[half:])

@@ -12,7 +12,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from emergent_icl import settings
-from emergent_icl.errors import UserError, choose, require, tell
+from emergent_icl.errors import UserError, choose, log, require
 from emergent_icl.runs import migrations
 from emergent_icl.storage import files, locks
 from emergent_icl.training.sweeping import merging
@@ -26,7 +26,7 @@ def read_all(root: files.Path) -> list[Plan]:
         try:
             plans.append(read(path))
         except UserError as error:
-            tell(f"{error} It is passed over.")
+            log(f"{error} It is passed over.")
     return [plan for plan in plans if plan.members]
 
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from ml_collections import ConfigDict
 
 from emergent_icl import settings
-from emergent_icl.errors import UserError, choose, require, tell
+from emergent_icl.errors import UserError, choose, log, require
 from emergent_icl.runs import migrations
 from emergent_icl.storage import files
 from emergent_icl.training import configs, sweeps, unread
@@ -76,7 +76,7 @@ def plan(
         sweep = dataclasses.replace(sweep, departures=_departures(sweep, first, former_defaults))
     needed = {check.evaluator.partition("/")[0] for check in sweep.checks}
     if missing := sorted(needed - {"train", *first.evaluators}):
-        tell(f"Sweep {name} gets no verdict without evaluators {', '.join(missing)}.")
+        log(f"Sweep {name} gets no verdict without evaluators {', '.join(missing)}.")
     return Plan(
         name, sweep, members, settings.flatten(settings.resolved(template)), former_defaults
     )
@@ -104,7 +104,7 @@ def _template(
     """Returns the config that each point changes."""
     chosen = settings.chosen(config) | set(flags)
     if overruled := [f"{key}={config[key]}" for key in sorted(sweep.base.keys() & chosen)]:
-        tell(f"Sweep {name} takes your {', '.join(overruled)} in place of its own.")
+        log(f"Sweep {name} takes your {', '.join(overruled)} in place of its own.")
     base = {key: value for key, value in sweep.base.items() if key not in chosen}
     return settings.changed(settings.changed(config, base), former_defaults, as_defaults=True)
 
@@ -172,7 +172,7 @@ def _check_command(name: str, sweep: Sweep, config: ConfigDict, seeds: int, flag
     for key in sorted(varied & set(flags)):
         raise UserError(f"Sweep {name} varies {key}, so --config.{key} would be ignored. Drop it.")
     if replaced := sorted(varied & settings.chosen(config)):
-        tell(f"Sweep {name} varies {', '.join(replaced)}, in place of your config's value.")
+        log(f"Sweep {name} varies {', '.join(replaced)}, in place of your config's value.")
 
 
 def _check_description(name: str, sweep: Sweep) -> None:

@@ -13,7 +13,7 @@ from collections.abc import Callable, Sequence
 
 import jax
 
-from emergent_icl.errors import require, tell
+from emergent_icl.errors import log, require
 from emergent_icl.runs.directory import RunDir
 from emergent_icl.storage import files, memory
 from emergent_icl.training import cores, costs
@@ -129,7 +129,7 @@ def run(
         own = dataclasses.replace(resources, stores=Stores())
         cost = forecast.describe(stacks, left, needs, min(len(team), len(stacks)), own)
         del own  # Its copy of the data leaves the device.
-        hosts.on_lead(lambda: tell(cost))
+        hosts.on_lead(lambda: log(cost))
         Dispatch(root, stacks, hosts, wait_for_others=among_hosts).run(team)
 
 
