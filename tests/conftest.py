@@ -10,7 +10,7 @@ os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
 import emergent_icl
 from emergent_icl import settings, tasks
 from emergent_icl.data import kinds, sources
-from emergent_icl.models import network
+from emergent_icl.models import network, positions
 from emergent_icl.training import sweeps
 from tests import helpers
 
@@ -30,10 +30,17 @@ def _private_cache(tmp_path_factory):
 def _own_mappings():
     """Takes back whatever a test, or a file that it ran, has declared or added."""
     mappings = [
-        *(settings.SETTINGS, kinds.KINDS, sources.SOURCES, network.CORES, network.ENCODERS),
+        *(
+            settings.SETTINGS,
+            kinds.KINDS,
+            sources.SOURCES,
+            network.CORES,
+            network.ENCODERS,
+            positions.POSITIONS,
+        ),
         *(emergent_icl.HOOKS, emergent_icl.LOSSES, emergent_icl.METRICS, emergent_icl.CALLBACKS),
         *(emergent_icl.OPTIMIZERS, emergent_icl.SCHEDULES, emergent_icl.INTERVENTIONS),
-        *(tasks.TASKS, sweeps.SWEEPS),
+        *(tasks.TASKS, sweeps.SWEEPS, positions.POSITIONS),
     ]
     before = [dict(mapping) for mapping in mappings]
     yield

@@ -17,7 +17,7 @@ class Showing(NamedTuple):
 
     of_class: jax.Array
     exemplar: jax.Array
-    place: jax.Array  # Where in its sequence.
+    place: jax.Array | np.ndarray  # Where in its sequence.
     key: jax.Array  # The key of its sequence.
 
 

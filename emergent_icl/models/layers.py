@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import haiku as hk
@@ -59,8 +59,8 @@ class Mode:
 
         def create(
             next_creator: Callable[..., jax.Array],
-            shape: tuple[int, ...],
-            dtype: jnp.dtype,
+            shape: Sequence[int],
+            dtype: Any,
             init: Initializer,
             context: hk.GetterContext,
         ) -> jax.Array:

@@ -43,6 +43,7 @@ PARTS = {
     "stored data": Part(),
     FORWARD_PASS: Part(),
     "loss": Part(2e-5),
+    "running statistics": Part(),
     "gradient": Part(2e-3, min),
     "encoder's gradient": Part(3e-2, min),
     "first weights": Part(),

@@ -31,7 +31,7 @@ def of_array(array: ArrayLike) -> Sketch:
     if array.dtype.kind in "biu":
         # Bytes stay bytes, since images are many. Other integers are alike whatever their type.
         exact = np.ascontiguousarray(array, np.uint8 if array.dtype == np.uint8 else np.int64)
-        return f"{zlib.crc32(exact, zlib.crc32(repr(array.shape).encode())):08x}"
+        return f"{zlib.crc32(exact.data, zlib.crc32(repr(array.shape).encode())):08x}"
     sums = np.zeros(1 + _PROJECTIONS)
     flat = array.ravel()
     left, right = _directions()

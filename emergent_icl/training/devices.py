@@ -176,7 +176,7 @@ class Stores:
 
     def __init__(self) -> None:
         # By the array's id, which stays its own because the array is held too.
-        self._placed: dict[tuple[int, Devices], tuple[np.ndarray, jax.Array]] = {}
+        self._placed: dict[tuple[int, Devices], tuple[np.ndarray, Tree]] = {}
 
     def place(self, store: T, devices: Devices) -> T:
         def place_array(array: np.ndarray) -> jax.Array:

@@ -87,6 +87,7 @@ class Experiment:
         self._shows_progress = progress and self.hosts.is_lead
         self._callbacks = [*CALLBACKS.values(), *callbacks]
         self._has_weights = False
+        self._needs_untrained_scores = False
         self._saved_step = 0
 
     def run(self, blocks: Blocks | None = None) -> Row:
@@ -130,15 +131,13 @@ class Experiment:
         with contextlib.ExitStack() as stack:
             self.hosts.on_lead(lambda: self._claim(stack, claim))
             self._resume()
-            if not self.step and not self.config.eval_initial:
-                with contextlib.suppress(DivergedError):  # The first step reports that.
-                    untrained = self.evaluate()
-                    self.hosts.on_lead(lambda: self._recorder.note_untrained(untrained))
+            # A report measures emergence from the scores of the first weights.
+            self._needs_untrained_scores = not self.step and not self.config.eval_initial
             self.feed = Feed(self.config, blocks or self._prefetched_blocks)
             self.progress = Progress(self.config.steps, self.step, self._shows_progress)
             stack.callback(self.progress.close)
             self._writer = stack.enter_context(concurrent.futures.ThreadPoolExecutor(1))
-            self._writing = self._writer.submit(tuple)
+            self._writing: concurrent.futures.Future[None] = self._writer.submit(lambda: None)
             if self.step < self.config.steps or self.evaluation_is_due:
                 self.hosts.on_lead(lambda: self._notify("start"))
                 if self.hosts.is_lead:
@@ -149,7 +148,8 @@ class Experiment:
     def evaluation_is_due(self) -> bool:
         """It is also due on resuming, if a signal cut it short."""
         evaluated_step = self.metrics[-1]["step"] if self.metrics else -1
-        return self.timetable.evaluates(self.step) and evaluated_step < self.step
+        is_due = self.timetable.evaluates(self.step) and evaluated_step < self.step
+        return is_due or self._needs_untrained_scores
 
     def start_evaluation(
         self, between_calls: Callable[[], None] = lambda: None
@@ -165,6 +165,11 @@ class Experiment:
         raised by the next call, or by `end`.
         """
         row = None if scores is None else self._row(scores)
+        if row and self._needs_untrained_scores:
+            self._needs_untrained_scores = False
+            untrained = {key: value for key, value in row.items() if key != "step"}
+            self.hosts.on_lead(lambda: self._recorder.note_untrained(untrained))
+            return
         state = arrays.flat(self.state) if save and self.step > self._saved_step else None
         if state is None and row is None:
             return
@@ -211,7 +216,7 @@ class Experiment:
 
     def _finish_writing(self, failure: BaseException | None) -> None:
         if failure is None or isinstance(failure, Stopped | DivergedError):
-            self.hosts.on_lead(lambda: self._writing.result() and None)
+            self.hosts.on_lead(lambda: self._writing.result())
         else:  # The other hosts may know nothing of it, and cannot be asked.
             concurrent.futures.wait([self._writing])
         if isinstance(failure, DivergedError):
@@ -275,6 +280,7 @@ class Experiment:
     def _notify(self, event: str, *arguments: Row) -> None:
         for callback in self._callbacks:
             if hasattr(callback, event):
+                self.state = self.setup.resources.devices.first(1).replicate(self.state)
                 before = jax.tree.leaves(self.state)
                 getattr(callback, event)(*map(dict, arguments), self)
                 after = jax.tree.leaves(self.state)

@@ -1,7 +1,7 @@
 """The training loop. It takes a list of runs, and trains together those that can share a program.
 
 After each compiled call it starts the evaluations that are due, and then the next call. While the
-devices work on that, it scores, saves and samples.
+devices work on that call, it scores, saves and samples.
 """
 
 import contextlib
@@ -14,8 +14,9 @@ from typing import TYPE_CHECKING
 from emergent_icl.errors import DivergedError, Stopped, UserError
 from emergent_icl.training import stacks, starting
 from emergent_icl.training.devices import is_out_of_memory
+from emergent_icl.training.scoring import Scores
 from emergent_icl.training.signals import StopRequest
-from emergent_icl.training.stacks import Stack
+from emergent_icl.training.stacks import Arguments, Stack
 from emergent_icl.training.traces import Trace
 
 if TYPE_CHECKING:
@@ -23,6 +24,8 @@ if TYPE_CHECKING:
 
 OnEnd = Callable[["Experiment", BaseException | None], None]
 OnStep = Callable[["Experiment"], None]
+
+_UNTIMED = 10**9  # Microseconds a step. So the first call, which compiles, takes only one step.
 
 
 def train(
@@ -34,7 +37,7 @@ def train(
     """Trains runs that have begun, and ends each of them.
 
     Args:
-      runs: All on the same devices. If there are several, that is one device.
+      runs: All on the same devices. If there are several runs, that is one device.
       request: Once it holds a signal, every run saves and ends.
       on_end: Is told of each run as it ends, with the reason if it did not finish.
       on_step: Is told of a run after each compiled call.
@@ -45,7 +48,7 @@ def train(
     loop = _Loop(runs, request, on_end, on_step)
     try:
         while loop.active:
-            loop.train_one_stack()
+            loop.train_next_stack()
     except BaseException as error:
         for run in list(loop.active):
             loop.end(run, error)
@@ -61,7 +64,7 @@ def is_one_runs_failure(error: BaseException) -> bool:
 
 
 class _Loop:
-    """The state of `train`.
+    """Chooses which runs train next, and evaluates, records and ends them.
 
     Attributes:
       active: The runs that have not ended.
@@ -73,29 +76,70 @@ class _Loop:
     ) -> None:
         self.active = list(runs)
         self.fault: Exception | None = None
-        self._request = request
+        self.hosts = runs[0].hosts
+        self.on_step = on_step
         self._on_end = on_end
-        self._on_step = on_step
-        self._hosts = runs[0].hosts
+        self._request = request
         self._largest_stack = len(runs)
+        self._evaluations: dict[Experiment, Callable[[], Scores]] = {}  # Those under way.
         self._traces: dict[int, Trace] = {}  # By the id of a stage's programs.
 
-    def train_one_stack(self) -> None:
-        """Trains some runs until half of them have ended, or one begins a new stage."""
-        self._record(self.active, self._start_evaluations(self.active))
-        runs = self._next_stack()
+    def train_next_stack(self) -> None:
+        """Trains the first run, and those that can join it, until they should be regrouped."""
+        self.start_evaluations(self.active)
+        self.record(self.active)
+        if number := self.signal_number():
+            for run in list(self.active):
+                with self.failing(run):
+                    run.record(None, save=True)
+                    raise Stopped("", number)
+        runs = self._runs_like_the_first()
         if not runs:
             return
         try:
-            self._train(runs)
+            _StackLoop(self, runs, [self._trace(run) for run in runs] if runs[1:] else []).train()
         except Exception as error:
-            if len(runs) == 1:
-                with self._failing(runs[0]):
-                    raise
-            elif is_out_of_memory(error):
+            if len(runs) > 1 and is_out_of_memory(error):
                 self._largest_stack = len(runs) // 2
+            elif len(runs) == 1 and runs[0] in self.active:
+                self.end(runs[0], error)
             else:
                 raise
+
+    def start_evaluations(self, runs: Sequence["Experiment"]) -> None:
+        """Starts those that are due. A signal cuts them short, and resuming takes them again."""
+
+        def stop_if_asked() -> None:
+            if number := self.signal_number():
+                raise Stopped("", number)
+
+        for run in list(runs):
+            if run.evaluation_is_due:
+                with self.failing(run), contextlib.suppress(Stopped):
+                    self._evaluations[run] = run.start_evaluation(stop_if_asked)
+
+    def record(self, runs: Sequence["Experiment"]) -> None:
+        """Writes what is due at each run's step, and ends the runs that are finished."""
+        for run in list(runs):
+            with self.failing(run):
+                wait = self._evaluations.pop(run, None)
+                run.record(wait() if wait else None, run.timetable.saves(run.step))
+            if run in self.active and run.step == run.config.steps and not run.evaluation_is_due:
+                self.end(run, None)
+
+    def signal_number(self) -> int:
+        """Returns the signal that any host has had, or 0. A fault stops the runs as one would."""
+        own = self._request.signal_number or (signal.SIGTERM if self.fault else 0)
+        return self.hosts.largest(own)
+
+    @contextlib.contextmanager
+    def failing(self, run: "Experiment") -> Iterator[None]:
+        """Ends this one run if anything in the context fails."""
+        try:
+            yield
+        except (Exception, Stopped) as error:
+            if run in self.active:
+                self.end(run, error)
 
     def end(self, run: "Experiment", failure: BaseException | None) -> None:
         self.active.remove(run)
@@ -104,18 +148,12 @@ class _Loop:
             self.fault = self.fault or failure
         self._on_end(run, failure)
 
-    def _next_stack(self) -> list["Experiment"]:
-        """Ends the runs that must stop, and returns the first run with those that can join it."""
-        if number := self._signal():
-            for run in list(self.active):
-                with self._failing(run):
-                    run.record(None, save=True)
-                    raise Stopped("", number)
+    def _runs_like_the_first(self) -> list["Experiment"]:
         if len(self.active) <= 1 or self._largest_stack == 1:
             return self.active[:1]
         signatures = {}
         for run in list(self.active):
-            with self._failing(run):
+            with self.failing(run):
                 signatures[run] = self._trace(run).signature
         first = next(iter(signatures.values()), None)
         return [run for run in signatures if signatures[run] == first][: self._largest_stack]
@@ -126,120 +164,97 @@ class _Loop:
             self._traces[id(programs)] = stacks.trace(programs)
         return self._traces[id(programs)]
 
-    def _train(self, runs: list["Experiment"]) -> None:
-        programs = [run.setup.stage(run.step + 1) for run in runs]
+
+class _StackLoop:
+    """Trains one stack, until half its runs have ended, one begins a stage, or a signal arrives.
+
+    Until then a run that has ended keeps its place, so that nothing is compiled again. Its results
+    are ignored.
+    """
+
+    def __init__(self, loop: _Loop, runs: list["Experiment"], traces: list[Trace]) -> None:
+        self._loop = loop
+        self._runs = runs
+        self._stages = {run: run.setup.stage(run.step + 1) for run in runs}
         states = [
-            run.state
-            if run.setup.stage(run.step) is stage
-            else starting.enter_stage(run.state, run.setup.stage(run.step), stage)
-            for run, stage in zip(runs, programs)
+            starting.enter_stage(run.state, run.setup.stage(run.step), stage)
+            for run, stage in self._stages.items()
         ]
-        stack = Stack(programs, states, [self._trace(run) for run in runs] if runs[1:] else [])
-        # A run that has ended keeps its place, and its last arguments, so that nothing is compiled
-        # again. Its results are ignored.
-        arguments: dict[Experiment, tuple] = {}
-        evaluations: dict[Experiment, Callable] = {}
-        microseconds_per_step = 10**9
-        live = runs
-        states_are_fetched = True
+        self._stack = Stack(list(self._stages.values()), states, traces)
+        self._states_are_fetched = True
+
+    @property
+    def _live(self) -> list["Experiment"]:
+        return [run for run in self._runs if run in self._loop.active]
+
+    def train(self) -> None:
+        loop = self._loop
+        microseconds = _UNTIMED
         try:
             while True:
                 steps = min(
-                    run.timetable.next_stop(run.step, microseconds_per_step) - run.step
-                    for run in live
+                    run.timetable.next_stop(run.step, microseconds) - run.step for run in self._live
                 )
-                for run, stage in zip(runs, programs):
-                    if run in live:
-                        with self._failing(run):
-                            constants = stage.constants(run.step, run.step + steps)
-                            restart = run.timetable.evaluation_is_due(run.step)
-                            arguments[run] = (constants, run.feed.block(run.step), restart)
-                if not any(run in self.active for run in live):
-                    return
-                spare = next(iter(arguments.values()))
                 began = time.monotonic()
-                stack.start(*zip(*(arguments.get(run, spare) for run in runs)), steps)
+                if not self._start_call(steps):
+                    return
 
-                self._record(live, evaluations)
-                live = [run for run in live if run in self.active]
-                for run in live:
+                loop.record(self._live)  # The step before the call.
+                for run in self._live:
                     if run.step + steps < run.config.steps:
                         run.feed.prepare(run.step + steps)
 
-                losses = stack.wait()
-                states_are_fetched = False
+                self._finish_call(steps)
                 seconds = (time.monotonic() - began) / steps
-                microseconds_per_step = self._hosts.largest(math.ceil(min(1e6 * seconds, 1e9)))
-                for run, loss in zip(runs, losses):
-                    if run in live:
-                        self._advanced(run, steps, loss)
-                live = [run for run in live if run in self.active]
-                if any(run.evaluation_is_due or run.timetable.saves(run.step) for run in live):
-                    self._fetch_states(stack, runs)
-                    states_are_fetched = True
-
-                evaluations = self._start_evaluations(live)
-                finished = [run for run in live if run.step == run.config.steps]
-                self._record(finished, evaluations)
-                live = [run for run in live if run in self.active]
-                changes_stage = any(
-                    run.setup.stage(run.step + 1) is not stage
-                    for run, stage in zip(runs, programs)
-                    if run in live
-                )
-                if 2 * len(live) <= len(runs) or changes_stage or self._signal():
-                    self._record(live, evaluations)
+                microseconds = loop.hosts.largest(math.ceil(min(1e6 * seconds, _UNTIMED)))
+                if any(
+                    run.evaluation_is_due or run.timetable.saves(run.step) for run in self._live
+                ):
+                    self._fetch_states()
+                loop.start_evaluations(self._live)
+                loop.record([run for run in self._live if run.step == run.config.steps])
+                if self._should_regroup():
+                    loop.record(self._live)
                     return
         finally:
-            if not states_are_fetched and self.active:
-                self._fetch_states(stack, runs)
+            self._fetch_states()
 
-    def _advanced(self, run: "Experiment", steps: int, loss: float) -> None:
-        run.step += steps
-        run.progress.advance(steps)
-        with self._failing(run):
-            if not math.isfinite(loss):
-                raise DivergedError(f"the loss is {loss}")
-            self._on_step(run)
+    def _start_call(self, steps: int) -> bool:
+        """Returns whether any run was left to take the steps."""
+        arguments = {}
+        for run in self._live:
+            with self._loop.failing(run):
+                try:
+                    constants = self._stages[run].constants(run.step, run.step + steps)
+                    restart_loss = run.timetable.evaluation_is_due(run.step)
+                    arguments[run] = Arguments(constants, run.feed.block(run.step), restart_loss)
+                except Exception:
+                    self._loop.record([run])  # It keeps the steps that it has taken.
+                    raise
+        if arguments:
+            spare = next(iter(arguments.values()))
+            self._stack.start([arguments.get(run, spare) for run in self._runs], steps)
+        return bool(arguments)
 
-    def _fetch_states(self, stack: Stack, runs: Sequence["Experiment"]) -> None:
-        for run, state in zip(runs, stack.states()):
-            if run in self.active:
-                run.state = state
+    def _finish_call(self, steps: int) -> None:
+        losses = dict(zip(self._runs, self._stack.wait()))
+        self._states_are_fetched = False
+        for run in self._live:
+            run.step += steps
+            run.progress.advance(steps)
+            with self._loop.failing(run):
+                if not math.isfinite(losses[run]):
+                    raise DivergedError(f"the loss is {losses[run]}")
+                self._loop.on_step(run)
 
-    def _start_evaluations(self, runs: Sequence["Experiment"]) -> dict["Experiment", Callable]:
-        """Starts those that are due. A signal cuts them short, and resuming takes them again."""
+    def _fetch_states(self) -> None:
+        if not self._states_are_fetched:
+            states = dict(zip(self._runs, self._stack.states()))
+            for run in self._live:
+                run.state = states[run]
+            self._states_are_fetched = True
 
-        def stop_if_asked() -> None:
-            if number := self._signal():
-                raise Stopped("", number)
-
-        started = {}
-        for run in list(runs):
-            if run.evaluation_is_due:
-                with self._failing(run), contextlib.suppress(Stopped):
-                    started[run] = run.start_evaluation(stop_if_asked)
-        return started
-
-    def _record(
-        self, runs: Sequence["Experiment"], evaluations: dict["Experiment", Callable]
-    ) -> None:
-        """Writes what is due at each run's step, and ends the runs that are finished."""
-        for run in [run for run in runs if run in self.active]:
-            with self._failing(run):
-                scores = evaluations.pop(run)() if run in evaluations else None
-                run.record(scores, run.timetable.saves(run.step))
-            if run in self.active and run.step == run.config.steps and not run.evaluation_is_due:
-                self.end(run, None)
-
-    def _signal(self) -> int:
-        """Returns the signal that any host has had, or 0. A fault stops the runs as one would."""
-        return self._hosts.largest(self._request.signal_number or bool(self.fault) * signal.SIGTERM)
-
-    @contextlib.contextmanager
-    def _failing(self, run: "Experiment") -> Iterator[None]:
-        """Ends the one run if anything in this context fails."""
-        try:
-            yield
-        except (Exception, Stopped) as error:
-            self.end(run, error)
+    def _should_regroup(self) -> bool:
+        live = self._live
+        begins_stage = any(run.setup.stage(run.step + 1) is not self._stages[run] for run in live)
+        return 2 * len(live) <= len(self._runs) or begins_stage or bool(self._loop.signal_number())

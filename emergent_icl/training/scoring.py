@@ -70,7 +70,7 @@ def require_new_names(metrics: Collection[str], measures: Collection[str]) -> No
 
 def summarize(scores: Scores) -> dict[str, float]:
     """Returns each measure's mean, as `EVALUATOR/MEASURE`."""
-    means = {}
+    means: dict[str, float] = {}
     for evaluator, measures in scores.items():
         means |= {f"{evaluator}/{name}": score.mean() for name, score in measures.items()}
         loss = means.get(f"{evaluator}/loss", 0)

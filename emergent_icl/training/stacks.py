@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
@@ -15,6 +15,15 @@ from emergent_icl.training.programs import Programs
 from emergent_icl.training.step import Call, Constants, State, advance
 
 T = TypeVar("T")
+Advance = Callable[[State, Constants, Batch, Call], State]
+
+
+class Arguments(NamedTuple):
+    """One run's part of a compiled call."""
+
+    constants: Constants
+    block: Batch
+    restart_loss: bool
 
 
 def trace(programs: Programs) -> traces.Trace:
@@ -38,6 +47,7 @@ class Stack:
     ) -> None:
         """Several runs need one device, and their traces, all of one signature."""
         self._is_single = len(programs) == 1
+        self._advance: Advance
         self._devices = programs[0].devices
         if self._is_single:
             self._advance = programs[0].advance
@@ -47,21 +57,15 @@ class Stack:
             self._state = self._devices.replicate(_stacked(states))
         self._next_state = self._state
 
-    def start(
-        self,
-        constants: Sequence[Constants],
-        blocks: Sequence[Batch],
-        restart_loss: Sequence[bool],
-        steps: int,
-    ) -> None:
-        """Starts a compiled call, given each run's arguments. The devices work in the meantime."""
+    def start(self, runs: Sequence[Arguments], steps: int) -> None:
+        """Starts a compiled call. The devices work on it until `wait`."""
         if self._is_single:
-            arguments = (constants[0], blocks[0], Call(np.int32(steps), np.bool_(restart_loss[0])))
-        else:
-            without_stores = _stacked([own._replace(store=None) for own in constants])
-            call = Call(np.int32(steps), np.array(restart_loss))
-            arguments = (without_stores, _stacked(blocks), call)
-        self._next_state = self._advance(self._state, *arguments)
+            constants, block, restart_loss = runs[0]
+        else:  # The stores are on the device already.
+            own = [run._replace(constants=run.constants._replace(store=None)) for run in runs]
+            constants, block, restart_loss = _stacked(own)
+        call = Call(np.int32(steps), np.asarray(restart_loss))
+        self._next_state = self._advance(self._state, constants, block, call)
 
     def wait(self) -> np.ndarray:
         """Waits for the call, and returns each run's sum of losses."""
@@ -76,14 +80,12 @@ class Stack:
             return [state]
         leaves, structure = jax.tree.flatten(state)
         return [
-            structure.unflatten([leaf[index, ...] for leaf in leaves])
+            jax.tree.unflatten(structure, [leaf[index, ...] for leaf in leaves])
             for index in range(len(state.step))
         ]
 
 
-def _advance_together(
-    programs: Sequence[Programs], traced: Sequence[traces.Trace]
-) -> Callable[[State, Constants, Batch, Call], State]:
+def _advance_together(programs: Sequence[Programs], traced: Sequence[traces.Trace]) -> Advance:
     """Compiles the runs' step under `jax.vmap`. Data that they all have is held once."""
     devices = programs[0].devices
     stores = programs[0].scorer.stores
@@ -96,11 +98,11 @@ def _advance_together(
         is_shared = all(one is column[0] or np.array_equal(one, column[0]) for one in column)
         axes.append(None if is_shared else 0)
         arrays.append(stores.place(column[0] if is_shared else np.stack(column), devices))
-    constant_axes = Constants(structure.unflatten(axes), 0, 0)  # type: ignore[arg-type]
+    constant_axes = Constants(jax.tree.unflatten(structure, axes), 0, 0)  # type: ignore[arg-type]
 
     def step(numbers: list[jax.Array], state: State, constants: Constants, block: Batch) -> State:
         leaves = one_step(numbers, *jax.tree.leaves((state, constants, block)))
-        return jax.tree.structure(state).unflatten(leaves)
+        return jax.tree.unflatten(jax.tree.structure(state), leaves)
 
     @jax.jit
     def steps(
@@ -109,7 +111,7 @@ def _advance_together(
         each = functools.partial(jax.vmap(step, (0, 0, constant_axes, 0)), numbers)
         return advance(each, state, constants, block, call)
 
-    store = structure.unflatten(arrays)
+    store = jax.tree.unflatten(structure, arrays)
     numbers = devices.replicate(numbers)
     return lambda state, constants, block, call: steps(
         numbers, state, constants._replace(store=store), block, call

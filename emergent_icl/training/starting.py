@@ -55,7 +55,9 @@ def open_run(setup: Setup, run: RunDir, recorder: Recorder) -> tuple[int, State 
 
 
 def enter_stage(state: State, before: Programs, after: Programs) -> State:
-    """Carries the state over into the optimiser of the next stage."""
+    """Carries the state over into the optimiser of the next stage, if there is a change."""
+    if after is before:
+        return state
     fresh = after.trainer.start(state.weights)
     initial_before = arrays.flat(before.trainer.start(state.weights))
     restarts = optimizer.restarts(before.model.task.config, after.model.task.config)

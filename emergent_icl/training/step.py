@@ -8,6 +8,7 @@ import chex
 import haiku as hk
 import jax
 import jax.numpy as jnp
+import numpy as np
 import optax
 from jax.typing import ArrayLike
 
@@ -45,7 +46,7 @@ class Constants(NamedTuple):
 
     store: Store
     seed: ArrayLike  # Of the interventions.
-    rates: jax.Array  # [BLOCK_STEPS]
+    rates: jax.Array | np.ndarray  # [BLOCK_STEPS]
 
 
 class Call(NamedTuple):
@@ -152,7 +153,7 @@ class Trainer:
             return self.model.loss(Weights(params, weights.norms), batch, step, mode, None, targets)
 
     def update(
-        self, state: State, gradients: hk.Params, loss: jax.Array, rate: jax.Array
+        self, state: State, gradients: hk.Params, loss: jax.Array, rate: ArrayLike
     ) -> tuple[hk.Params, optax.OptState]:
         """Returns the parameters and the optimiser's state after one update."""
         config = self.model.task.config

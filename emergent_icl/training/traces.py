@@ -41,7 +41,7 @@ class Trace:
         return cls(closed.jaxpr, numbers, hashlib.sha256(repr(description).encode()).hexdigest())
 
 
-def merge(traces: Sequence[Trace]) -> tuple[Callable[..., list[jax.Array]], list[np.ndarray]]:
+def merge(traces: Sequence[Trace]) -> tuple[Callable[..., list[jax.Array]], list[jax.Array]]:
     """Merges traces of one signature.
 
     Returns:
@@ -85,7 +85,7 @@ def merge(traces: Sequence[Trace]) -> tuple[Callable[..., list[jax.Array]], list
 
 
 def _is_float(operand: core.Var | core.Literal) -> bool:
-    return isinstance(operand, core.Literal) and np.dtype(operand.aval.dtype).kind == "f"
+    return isinstance(operand, core.Literal) and np.asarray(operand.val).dtype.kind == "f"
 
 
 def _describe_jaxpr(jaxpr: core.Jaxpr, is_outermost: bool = False) -> list[object]:

@@ -105,9 +105,7 @@ def test_each_seed_moves_its_own_part_and_seed_moves_all(key):
     def parts(changes):
         made = setup(tiny(changes))
         return {
-            "init_seed": made.stages[0]
-            .programs.initial_state()
-            .weights.params["labels"]["embedding"],
+            "init_seed": made.stage(1).initial_state().weights.params["labels"]["embedding"],
             "train_seed": draws.training_block(made.model.task, 0).classes,
             "eval_seed": made.exams[0].batch.classes,
         }

@@ -6,11 +6,12 @@ import haiku as hk
 import jax
 import jax.numpy as jnp
 import numpy as np
-import optax
 import pytest
 
-from emergent_icl.models import cpu_head, state_space, transformer
+from emergent_icl.models import blocks, cpu, ops, state_space, transformer
+from emergent_icl.models.cpu import attention
 from emergent_icl.models.layers import Mode
+from emergent_icl.models.rows import Rows
 
 POSITIONS = ("relative", "rotary", "learned", "sinusoidal", "none")
 
@@ -36,15 +37,17 @@ def results(rng, config, length, passes):
     """Runs each `f(mode, x)` on its platform, with random weights. Gives states and gradients."""
     x = rng.normal(size=(3, length, config.width))
     keys = jax.random.split(jax.random.key(rng.integers(99)), len(x))
-    plain = hk.transform(lambda x: passes[0][1](Mode(platform="tpu"), x))
+    plain = hk.transform(lambda x: passes[0][1](Mode(), x))
     with jax.enable_x64():
         shapes = jax.eval_shape(plain.init, jax.random.key(0), x)
     params = jax.tree.map(lambda leaf: rng.normal(0, 0.5, leaf.shape), shapes)
 
     def run(platform, function):
-        apply = hk.transform(
-            lambda x: function(Mode(True, platform=platform, dropout_keys=keys), x)
-        ).apply
+        def forward(x):
+            with ops.using(cpu.FORMS if platform == "cpu" else {}):
+                return function(Mode(True, dropout_keys=keys), x)
+
+        apply = hk.transform(forward).apply
 
         def both(params, x):
             y, backward = jax.vjp(lambda params, x: apply(params, None, x), params, x)
@@ -59,8 +62,8 @@ def results(rng, config, length, passes):
 @pytest.mark.parametrize("seed", range(len(POSITIONS) + 1))
 def test_the_transformer_and_its_gradient_equal_the_plain_ones(seed):
     rng = np.random.default_rng(seed)
-    attention = "softmax" if seed < len(POSITIONS) else "linear"
-    config = model(rng, positions=POSITIONS[seed % len(POSITIONS)], attention=attention)
+    kind = "softmax" if seed < len(POSITIONS) else "linear"
+    config = model(rng, positions=POSITIONS[seed % len(POSITIONS)], attention=kind)
     length = int(rng.integers(2, 150))
     rows = int(rng.integers(1, length + 1))
 
@@ -76,29 +79,28 @@ def test_chosen_rows_equal_those_of_the_whole_pass(positions):
     config, places = model(rng, positions=positions, layers=1), rng.integers(30, size=(3, 4))
 
     def chosen(mode, x):
-        return transformer.transformer(config, mode, x, jnp.asarray(places))
+        return transformer.transformer(config, mode, x, Rows(jnp.asarray(places), 30))
 
     def whole(mode, x):
         return transformer.transformer(config, mode, x, 30)[np.arange(3)[:, None], places]
 
     assert_same(*results(rng, config, 30, [("tpu", whole), ("cpu", chosen)]))
+    assert_same(*results(rng, config, 30, [("tpu", whole), ("tpu", chosen)]))
 
 
-@pytest.mark.parametrize("rows", [5, jnp.array([[3, 0], [1, 7], [8, 8]])])
-def test_evaluating_a_sequence_at_a_time_changes_nothing(monkeypatch, rows):
-    monkeypatch.setattr(transformer, "_IN_CACHE", 0)
+def test_a_few_queries_attend_without_keys_or_values():
     rng = np.random.default_rng(0)
     config = model(rng, positions="learned", layers=1)
 
     def states(mode, x):
-        return transformer.transformer(config, Mode(platform=mode.platform), x, rows)
+        return transformer.transformer(config, mode, x, 2)
 
-    assert_same(*results(rng, config, 9, [("tpu", states), ("cpu", states)]))
+    assert_same(*results(rng, config, 20, [("tpu", states), ("cpu", states)]))
 
 
 def test_long_attention_in_blocks_equals_attention_at_once(monkeypatch):
-    monkeypatch.setattr(transformer, "_KEPT", 0)
-    rng, length = np.random.default_rng(0), transformer.LONG + 21
+    monkeypatch.setattr(attention, "_MOST_WEIGHTS", 0)
+    rng, length = np.random.default_rng(0), blocks.LONG + 21
     config = model(rng, positions="relative", layers=1, attention_only=True)
 
     def states(mode, x):
@@ -123,17 +125,17 @@ def test_the_state_space_core_and_its_gradient_equal_the_plain_ones():
 
 
 @pytest.mark.parametrize(("rows", "labels"), [(1, 2), (601, 2_100)])
-def test_the_fused_head_equals_logits_and_their_cross_entropy(rows, labels):
+def test_the_tied_head_and_its_cross_entropy_equal_the_plain_ones(rows, labels):
     rng = np.random.default_rng(rows)
-    arrays = [rng.normal(0, 3, shape) for shape in [(rows, 5), (labels, 5), labels]]
-    arrays += [rng.integers(labels, size=rows), rng.random(rows) * (np.arange(rows) % 3 < 2)]
+    states, table = rng.normal(0, 3, (rows, 5)), rng.normal(0, 3, (labels, 5))
+    right, weights = rng.integers(labels, size=rows), rng.normal(size=rows)
 
-    def plain(states, table, bias, labels, weights):
-        logits = states @ table.T + bias
-        return optax.softmax_cross_entropy_with_integer_labels(logits, labels) @ weights
+    def with_gradient(forms):
+        def loss(states, table):
+            with ops.using(forms):
+                return ops.cross_entropy(ops.unembed(states, table), jnp.asarray(right)) @ weights
 
-    def with_gradient(loss):
-        return jax.jit(jax.value_and_grad(lambda *a: loss(*a) / 7, (0, 1, 2, 4)))(*arrays)
+        return jax.jit(jax.value_and_grad(loss, (0, 1)))(states, table)
 
     with jax.enable_x64():
-        assert_same(*jax.device_get([with_gradient(f) for f in (cpu_head.cross_entropy, plain)]))
+        assert_same(*jax.device_get([with_gradient(cpu.FORMS), with_gradient({})]))

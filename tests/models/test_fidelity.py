@@ -10,11 +10,11 @@ import pytest
 
 import emergent_icl
 from benchmarks import baseline
-from emergent_icl.models import cpu_ops, cpu_stem, layers
+from emergent_icl.models import cpu, ops, resnet
 from emergent_icl.models.layers import BatchNorm, Mode
 from emergent_icl.tasks import Batch, forward
 from emergent_icl.tasks.pairs.task import Pairs
-from emergent_icl.training.step import Trainer
+from emergent_icl.training.step import Shortcuts, Trainer
 from tests.models.common import Everywhere
 
 
@@ -42,14 +42,16 @@ def passes(network, platform):
 
     The loss, the gradients and the norms are those of the step, compiled as users get it.
     """
-    task, trainer = network.task, Trainer(network, platform=platform)
+    task, forms = network.task, cpu.FORMS if platform == "cpu" else {}
+    trainer = Trainer(network, Shortcuts(forms))
     every = Network(task.config, *list(task.recorded.values())[:2], Everywhere)
 
     def logits(training, weights, images, labels):
-        return every(weights, batch_of(images, labels), 0, Mode(training, platform=platform))[0]
+        with ops.using(forms):
+            return every(weights, batch_of(images, labels), 0, Mode(training))[0]
 
     def train(weights, images, labels):
-        (value, norms), gradients = trainer.gradient(weights, batch_of(images, labels), 0, None)
+        (value, _), gradients, norms = trainer.gradient(weights, batch_of(images, labels), 0, None)
         return (value, (logits(True, weights, images, labels), norms)), gradients
 
     optimised = {"xla_backend_optimization_level": 3, "xla_llvm_disable_expensive_passes": False}
@@ -143,9 +145,12 @@ def test_fast_path_equals_the_plain_implementation(changes, shape, dtype, tolera
         jax.tree.map(close, renamed(gradients), expected_gradients)
 
 
-def images_last(x):
-    """Swaps [N, H, W, C] with the CPU's [C, H, W, N]."""
-    return x.swapaxes(0, 3)
+def on_cpu(function):
+    def with_forms(*arguments):
+        with ops.using(cpu.FORMS):
+            return function(*arguments)
+
+    return with_forms
 
 
 def assert_same(actual, expected, tolerance=1e-9):
@@ -183,23 +188,19 @@ def test_cpu_convolution_equals_the_stock_one(size, stride):
     rng = np.random.default_rng(0)
     x, weight = rng.normal(size=(2, 5, 4, 3)), rng.normal(size=(size, size, 3, 6))
 
-    def fast(x, weight, stride):
-        return images_last(cpu_ops.convolve(images_last(x), weight, stride))
-
     def results(convolve):
         y, backward = jax.vjp(lambda x, weight: convolve(x, weight, stride), x, weight)
         return y, backward(jax.numpy.sin(y))
 
     with jax.enable_x64():
-        assert_same(*jax.jit(lambda: (results(fast), results(layers.convolve)))())
-
-
-def cpu_norm(norm, x):
-    return images_last(cpu_ops.normalize(norm, images_last(x)))
+        assert_same(*jax.jit(lambda: (results(on_cpu(ops.convolve)), results(ops.convolve)))())
 
 
 def stock_norm(norm, x):
-    return norm(x, 3)
+    return norm(x)
+
+
+cpu_norm = on_cpu(stock_norm)
 
 
 def on_devices(norm):
@@ -247,11 +248,12 @@ def stem_inputs(shape):
 
 
 def stock_stem(norm, weight, then, images):
-    return layers.stem(images, weight, norm, then)
+    return jax.numpy.concatenate(
+        resnet.stem(images, weight, norm, [then[..., :2], then[..., 2:]]), -1
+    )
 
 
-def fast_stem(norm, weight, then, images):
-    return images_last(cpu_stem.stem(images, weight, norm, then))
+fast_stem = on_cpu(stock_stem)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ import pytest
 
 import emergent_icl
 from emergent_icl import tasks
-from emergent_icl.models import network
+from emergent_icl.models import cpu
 from emergent_icl.tasks import draws, forward, streams
-from emergent_icl.training import pieces
-from emergent_icl.training.step import Trainer
+from emergent_icl.training.pieces import Pieces
+from emergent_icl.training.step import Shortcuts, Trainer
 from tests import helpers
 from tests.tokens import common
 
@@ -28,18 +28,13 @@ def own_task(changes, task=streams.Stream):
 def assert_same_step(model, batch):
     rng = np.random.default_rng(0)
     weights = jax.tree.map(lambda a: rng.normal(0, 0.4, a.shape).astype("f4"), model.layout.shapes)
-    assert model.is_separable
-    cpu, plain = (
-        jax.jit(Trainer(model, platform=platform).gradient)(weights, batch, 0, model.store)
-        for platform in ("cpu", forward.PLAIN)
+    pieces = Pieces(2, Pieces.for_model(model).rows)
+    fast, plain = (
+        jax.jit(Trainer(model, shortcuts).gradient)(weights, batch, 0, model.store)
+        for shortcuts in (Shortcuts(cpu.FORMS, True, pieces), Shortcuts())
     )
     scale = max(np.abs(leaf).max() for leaf in jax.tree.leaves(plain[1]))
-    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, 1e-4, 1e-4 * scale), cpu, plain)
-
-
-@pytest.fixture(autouse=True)
-def _two_sequences_at_a_time(monkeypatch):
-    monkeypatch.setattr(pieces, "_sequences", lambda model: 2)
+    jax.tree.map(lambda *pair: np.testing.assert_allclose(*pair, 1e-4, 1e-4 * scale), fast, plain)
 
 
 @pytest.mark.parametrize(
@@ -53,7 +48,7 @@ def test_every_scored_row_counts_once_however_many_a_sequence_has(changes):
     model = own_task(changes)
     batch = draws.probe(model.task, "train", 6)
     batch.scored[0, -5:], batch.scored[1], batch.scored[4:] = True, False, False
-    assert pieces._rows(model) == 2
+    assert Pieces.for_model(model).rows == 2
     assert_same_step(model, batch)
 
 
@@ -68,13 +63,3 @@ def test_every_scored_row_counts_once_however_many_a_sequence_has(changes):
 def test_a_task_that_predicts_at_every_other_token_has_the_same_step(config):
     model = forward.Model(tasks.of(config))
     assert_same_step(model, draws.probe(model.task, "train", 4))
-
-
-def test_a_users_loss_or_core_sees_the_whole_batch():
-    class Centred(streams.Stream):
-        def loss(self, outputs, targets):
-            return super().loss(outputs - outputs.mean(0), targets)
-
-    network.CORES["centred"] = lambda config, mode, x, rows: (x - x.mean(0))[:, -rows:]
-    assert not own_task({}, Centred).is_separable
-    assert not own_task({"model.core": "centred"}).is_separable

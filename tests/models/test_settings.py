@@ -8,7 +8,9 @@ import numpy as np
 import optax
 import pytest
 
+from emergent_icl.models import cpu, ops, positions
 from emergent_icl.models.layers import Mode
+from emergent_icl.models.rows import Rows
 from emergent_icl.tasks import draws, forward
 from emergent_icl.training.step import Trainer
 from tests.helpers import setup, tiny
@@ -48,7 +50,7 @@ class Model:
 
     def loss(self, batch=None):
         batch = (batch or self.batch).replace(items=self.items)
-        return jax.jit(self.trainer.loss)(self.weights, batch, 0, None)[0]
+        return jax.jit(self.trainer.gradient)(self.weights, batch, 0, None)[0].total
 
     def gradients(self):
         batch = self.batch.replace(items=self.items)
@@ -106,18 +108,19 @@ def test_joined_tokens_sum_an_item_and_its_label():
     assert close(found["tokens"], found["items"] + labels)
 
 
-@pytest.mark.parametrize("positions", ["none", "sinusoidal", "learned", "rotary"])
-def test_only_a_layer_without_positions_ignores_order(positions):
-    model = Model(model__positions=positions, model__layers=1)
+@pytest.mark.parametrize("scheme", ["none", "sinusoidal", "learned", "rotary"])
+def test_only_a_layer_without_positions_ignores_order(scheme):
+    model = Model(model__positions=scheme, model__layers=1)
     order = np.array([7, 6, 5, 4, 3, 2, 1, 0, 8])
     items = model.items[:, order]
     reordered = model.activations(items, model.batch.labels[:, order])["query"]
-    assert close(reordered, model.activations()["query"]) == (positions == "none")
-    assert ("positions" in model.weights.params) == (positions == "learned")
+    assert close(reordered, model.activations()["query"]) == (scheme == "none")
+    assert ("positions" in model.weights.params) == (scheme == "learned")
 
 
 def test_rotary_scores_depend_on_distance_alone():
-    from emergent_icl.models.transformer import rotate
+    def rotate(x, length):
+        return positions.Rotary(tiny().model).rotate(x, Rows.every(length))
 
     query, key = (
         np.tile(v, (1, 1, 6, 1)) for v in np.random.default_rng(0).standard_normal((2, 8), "f4")
@@ -204,11 +207,11 @@ def test_hooks_see_the_resnets_groups_alike_on_every_platform():
 
     def seen(platform):
         hooks = {"encoder/group0": lambda x: x[:, :, ::-1], "encoder/group3": lambda x: x}
-        mode = Mode(platform=platform)
         batch = model.batch.replace(items=model.items)
-        return model.model(weights, batch, 0, mode, hooks).view.activations
+        with ops.using(cpu.FORMS if platform == "cpu" else {}):
+            return model.model(weights, batch, 0, Mode(), hooks).view.activations
 
-    cpu, stock = (jax.jit(seen, static_argnums=0)(platform) for platform in ("cpu", "tpu"))
-    assert cpu["encoder/group0"].shape == (8, 9, 3, 3, 16)
-    assert close(cpu["encoder/group3"].mean((2, 3)), cpu["items"])
-    assert all(np.allclose(cpu[name], stock[name], rtol=1e-3, atol=1e-3) for name in cpu)
+    fast, stock = (jax.jit(seen, static_argnums=0)(platform) for platform in ("cpu", "tpu"))
+    assert fast["encoder/group0"].shape == (8, 9, 3, 3, 16)
+    assert close(fast["encoder/group3"].mean((2, 3)), fast["items"])
+    assert all(np.allclose(fast[name], stock[name], rtol=1e-3, atol=1e-3) for name in fast)

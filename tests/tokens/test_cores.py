@@ -3,8 +3,9 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from emergent_icl.models import state_space, transformer
+from emergent_icl.models import cpu, ops, positions, state_space
 from emergent_icl.models.layers import Mode
+from emergent_icl.models.rows import Rows
 from emergent_icl.tasks import forward
 from tests import helpers
 from tests.tokens import common
@@ -40,7 +41,7 @@ def test_the_scan_and_its_gradient_equal_the_plain_recurrence(length):
     rng, shapes = common.rng(), [(3, 5), (3,), (4,), (4,)]
     x, step, write, read = (rng.normal(size=(2, length, *shape)).astype("f4") for shape in shapes)
     arguments = x, abs(step), np.float32([0.01, 0.3, 10]), write, read, np.float32([1, -2, 0.5])
-    found = with_gradient(lambda *arguments: state_space.scan(*arguments, on_cpu=True), arguments)
+    found = with_gradient(state_space.scan, arguments)
     plain = with_gradient(jax.vmap(recurrence, (0, 0, None, 0, 0, None)), arguments)
     for ours, theirs in zip(found, plain):
         np.testing.assert_allclose(ours, theirs, atol=2e-4 * np.abs(theirs).max())
@@ -68,10 +69,13 @@ def test_a_core_is_causal_and_remembers(core):
     np.testing.assert_allclose(logits(tokens[:, :40]), whole[:, :40], atol=1e-4)
 
 
+@pytest.mark.parametrize("forms", [{}, cpu.FORMS], ids=["plain", "cpu"])
 @pytest.mark.parametrize("rows", [1, 3, 6])
-def test_a_relative_score_takes_the_vector_of_its_distance(rows):
+def test_a_relative_score_takes_the_vector_of_its_distance(rows, forms):
     query, table = common.rng().normal(size=(1, 2, rows, 4)), common.rng().normal(size=(6, 2, 4))
-    scores = np.asarray(transformer.relative_scores(query, table))
+    with ops.using(forms):
+        arrays = jnp.asarray(query), jnp.asarray(table)
+        scores = np.asarray(positions.relative_scores(*arrays, Rows.last(rows, 6)))
     for row, i in enumerate(range(6 - rows, 6)):
         for j in range(i + 1):
             expected = (query[0, :, row] * table[i - j]).sum(1)

@@ -11,7 +11,7 @@ import pytest
 
 import emergent_icl
 from emergent_icl.runs.directory import RunDir
-from emergent_icl.training.devices import _MOST_PROGRAMS, Devices
+from emergent_icl.training.devices import Devices
 from tests import helpers
 
 RESNET = {
@@ -76,15 +76,15 @@ from emergent_icl.training import devices, step
 
 for dtype in ("float32", "bfloat16"):
     config = emergent_icl.get_config("paper", {"model.dtype": dtype})
-    task, place = tasks.of(config), devices.Devices.everything(config)
+    task, place = tasks.of(config), devices.Devices.everything()
     blank = bank.Bank.of(np.zeros((1623, 1, 105, 105, 1), "u1"))
     task.dataset = dataset.Dataset.of(blank, config.data)
     model = forward.Model(task)
-    trainer = step.Trainer(model, place.average, "tpu")
+    trainer = step.Trainer(model, step.Shortcuts(shares=True), place.peers)
     state = jax.eval_shape(trainer.start, model.layout.shapes)
     block = place.split(draws.training_block(task, 0), axis=1)
-    advance = jax.jit(place.parallel(trainer.advance, update=True))
-    constants = step.Constants(model.store, np.int32(0), np.zeros(128, "f4"), np.int32(1))
+    advance = jax.jit(place.parallel(trainer.step, returns_rows=False))
+    constants = step.Constants(model.store, np.int32(0), np.zeros(128, "f4"))
     exported = jax.export.export(advance, platforms=["tpu", "cuda"])(state, constants, block)
     text = exported.mlir_module()
     stock = all(op in text for op in ("all_reduce", "convolution", "select_and_scatter"))
@@ -99,30 +99,65 @@ def test_the_papers_step_lowers_for_tpu_and_cuda():
     assert helpers.finish(process)[0] == "8 tpu cuda True False\n8 tpu cuda True True\n"
 
 
-def test_the_cpu_is_divided_for_the_resnet_alone():
-    script = (
-        "from emergent_icl import get_config; from emergent_icl.training import devices; "
-        "devices.cores = lambda: 6; "
-        "changes = [{}, {'batch_size': 6}, {'model.encoder': 'linear'}]; "
-        "print([devices.Devices.everything(get_config('paper', c)).count for c in changes]); "
-        "print(len(devices.Devices.each()))"
-    )
-    output, _ = helpers.finish(helpers.spawn(script, command=[sys.executable, "-c"]))
-    assert output == "[4, 2, 1]\n1\n"
+SHARES = """
+import emergent_icl
+from emergent_icl import tasks
+from emergent_icl.training import cores, devices, setup
+
+cores.available = lambda: 12
+resources = setup.Resources(devices.Devices.everything())
+data = {"data.source": "glyphs", "data.exemplars": 2, "evaluators": ()}
+for name, changes in [
+    ("markov", {}), ("regression", {"batch_size": 36}), ("recall", {"batch_size": 1}),
+    ("small", data), ("quick", data),
+]:
+    made = setup.Setup(emergent_icl.get_config(name, changes), resources)
+    print(made._sharing_a_batch(made.model).count, end=" ")
+print(len(devices.Devices.each()))
+"""
+
+
+def test_a_step_takes_as_many_cores_as_divide_its_batch_and_are_worth_it(monkeypatch):
+    monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
+    output, _ = helpers.finish(helpers.spawn(SHARES, command=[sys.executable, "-c"]))
+    assert output == "8 12 1 8 1 1\n"
+
+
+ACROSS_THE_BATCH = """
+import haiku as hk, jax, emergent_icl
+from emergent_icl.models import network
+
+def encoder(model, mode, items):
+    x = hk.Linear(model.width)(items.reshape(len(items), -1))
+    x = hk.BatchNorm(True, True, 0.9)(x, mode.training)
+    return hk.dropout(hk.next_rng_key(), 0.3, x) if mode.training else x
+
+network.ENCODERS["own"] = encoder
+emergent_icl.METRICS["centred"] = lambda logits, targets, view: (logits - logits.mean(0)).max(-1)
+"""
+
+
+def test_a_layer_or_metric_that_looks_across_the_batch_gives_one_value_on_any_devices(tmp_path):
+    (tmp_path / "own.py").write_text(ACROSS_THE_BATCH)
+    changes = {"model.encoder": "own", "metrics": ("centred",), "model.layers": 1, "batch_size": 6}
+    changes |= {"steps": 2, "evaluators": ("iwl",), "optimizer.name": "sgd"}
+    flags = [*helpers.flags(changes), f"--plugin={tmp_path}/own.py"]
+    for count in "13":
+        env = {"JAX_NUM_CPU_DEVICES": count}
+        helpers.finish(helpers.spawn("train", *flags, f"--workdir={tmp_path / count}", env=env))
+    assert helpers.metrics(tmp_path / "3") == [
+        pytest.approx(row, rel=1e-5) for row in helpers.metrics(tmp_path / "1")
+    ]
 
 
 def test_the_programs_of_earlier_runs_are_freed():
-    on = Devices.each()[0]
-
     def used():
         def double(state, constants, share):
             return 2 * share
 
-        assert on.parallel(double)(0, 0, np.ones((1, 1))) == 2
+        assert Devices.each()[0].parallel(double, returns_rows=True)(0, 0, np.ones((1, 1))) == 2
         return weakref.ref(double)
 
     first = used()
-    for _ in range(_MOST_PROGRAMS):
-        on.parallel(max)
     gc.collect()
     assert first() is None

@@ -5,7 +5,7 @@ import pytest
 
 from emergent_icl.storage import files
 from emergent_icl.training import sweeps
-from emergent_icl.training.devices import Devices
+from emergent_icl.training.hosts import Hosts
 from emergent_icl.training.sweeping import planning
 from emergent_icl.training.sweeping.dispatch import Dispatch
 from tests import helpers
@@ -18,13 +18,13 @@ def test_a_fault_in_one_run_lets_the_others_save_before_it_is_raised(tmp_path):
         assert began.wait(60)
         raise ZeroDivisionError
 
-    def train(path, *_):
+    def train(jobs, patient, report):
         began.set()
         saved.append(asked.wait(60))
-        return "stopped"
+        report(jobs[0].path, "stopped")
 
     plan = planning.plan("s", sweeps.grid({"data.p_bursty": [0.0, 0.5]}), helpers.tiny(), 2)
-    dispatch = Dispatch(files.as_path(tmp_path), plan.members, Devices.each()[0], False)
+    dispatch = Dispatch(files.as_path(tmp_path), [[run] for run in plan.members], Hosts(), False)
     with pytest.raises(ZeroDivisionError):
         dispatch.run([mock.Mock(train=fail), mock.Mock(train=train, stop=asked.set)])
     assert saved == [True]

@@ -9,7 +9,7 @@ from emergent_icl.data import kinds, sampling
 from emergent_icl.errors import DivergedError
 from emergent_icl.tasks import Batch, Score
 from emergent_icl.tasks.pairs import answers
-from emergent_icl.training import evaluation
+from emergent_icl.training import scoring
 from tests import helpers
 
 N = 2000
@@ -54,7 +54,7 @@ def score(solver, name, **data):
         logits + votes, batch.labels[:, :-1], answers.right(task, name, batch)
     )
     reported = answers.reported(name, jax.device_get(measured))
-    metrics = evaluation.summarize({name: {key: Score(v) for key, v in reported.items()}})
+    metrics = scoring.summarize({name: {key: Score(v) for key, v in reported.items()}})
     return {key.partition("/")[2]: value for key, value in metrics.items()}
 
 

@@ -67,14 +67,15 @@ def test_the_loop_takes_any_iterator_of_blocks_and_the_seed_matters(tiny_run, tm
 
 
 def test_a_signal_during_an_evaluation_saves_and_loses_no_line(tiny_run, tmp_path, monkeypatch):
-    score = evaluation.Scorer.__call__
+    score = evaluation.Scorer.start
 
-    def interrupted(*arguments):
-        os.kill(os.getpid(), signal.SIGINT)
-        return score(*arguments)
+    def interrupted(scorer, weights, step, *arguments):
+        if step:
+            os.kill(os.getpid(), signal.SIGINT)
+        return score(scorer, weights, step, *arguments)
 
     with monkeypatch.context() as patch, pytest.raises(Stopped, match="saved at step 2"):
-        patch.setattr(evaluation.Scorer, "__call__", interrupted)
+        patch.setattr(evaluation.Scorer, "start", interrupted)
         train(tiny(), tmp_path)
     assert helpers.metrics(tmp_path) == []
     train(tiny(), tmp_path)
@@ -188,8 +189,8 @@ def test_in_context_learning_emerges_on_real_omniglot(omniglot_tfds, tmp_path):
 
 
 def test_all_stages_train_and_evaluate_on_one_copy_of_the_items():
-    stages = helpers.setup(helpers.tiny({"stages": ((2, "data.noise", 0.5),)})).stages.values()
-    users = [user for stage in stages for user in (stage.programs, stage.scorer)]
-    placed = [user.stores(user.model.store) for user in users]
+    setup = helpers.setup(helpers.tiny({"stages": ((2, "data.noise", 0.5),)}))
+    users = [user for stage in setup.programs.values() for user in (stage, stage.scorer)]
+    placed = [setup.resources.stores.place(user.model.store, user.devices) for user in users]
     assert all(store["items"] is placed[0]["items"] for store in placed)
     assert [float(store["noise"][0]) for store in placed] == [0, 0, 0.5, 0]

@@ -8,7 +8,6 @@ import pytest
 import emergent_icl
 from emergent_icl.runs import checkpoints, directory
 from emergent_icl.storage import files
-from emergent_icl.training import computation
 from tests import helpers
 
 FIXTURES = helpers.ROOT / "tests/fixtures"
@@ -19,13 +18,12 @@ def test_the_current_format_has_a_fixture():
 
 
 @pytest.mark.parametrize("fixture", sorted(FIXTURES.glob("format*")), ids=lambda path: path.name)
-def test_an_old_run_opens_scores_and_resumes_as_it_did(fixture, tmp_path, monkeypatch):
-    monkeypatch.setattr(computation, "_environment", lambda: "a later release")
+def test_an_old_run_opens_scores_and_resumes_as_it_did(fixture, tmp_path):
     copy, written = shutil.copytree(fixture, tmp_path / "run"), helpers.metrics(fixture)
     expected = [pytest.approx(row, rel=1e-3) for row in written]
     run = emergent_icl.load(copy)
     assert run.steps == [2, 4] and run.evaluate() == expected[-1]
-    initial = helpers.setup(run.config).stages[0].programs.initial_state().weights
+    initial = helpers.setup(run.config).stage(1).initial_state().weights
     chex.assert_trees_all_close(run.at(0).params, initial.params, atol=1e-6)
     assert run.plot_curves().axes
     files.remove(checkpoints.paths(directory.RunDir.at(copy).checkpoints)[4])

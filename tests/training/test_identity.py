@@ -11,28 +11,13 @@ import emergent_icl
 from emergent_icl import UserError
 from emergent_icl.analysis.report import studies, verdicts
 from emergent_icl.data import kinds
-from emergent_icl.models import transformer
-from emergent_icl.tasks.pairs import answers
-from emergent_icl.training import computation, configs, sweeps
+from emergent_icl.training import configs, sweeps
 from emergent_icl.training.sweeping import planning
 from tests import helpers
 from tests.helpers import tiny, train
 from tests.tokens import common
 
 SHORT = {"steps": 2, "evaluators": ("iwl",)}
-
-
-def test_an_edit_to_the_packages_model_is_refused_and_a_new_release_is_not(
-    tiny_run, tmp_path, monkeypatch, capsys
-):
-    copy, usual = shutil.copytree(tiny_run, tmp_path / "copy"), transformer.sinusoids
-    monkeypatch.setattr(transformer, "sinusoids", lambda *arguments: 2 * usual(*arguments))
-    for use in (lambda: train(tiny({"steps": 8}), copy), emergent_icl.load(copy).evaluate):
-        with pytest.raises(UserError, match="its model changed"):
-            use()
-    monkeypatch.setattr(computation, "_environment", lambda: "a later release")
-    assert train(tiny({"steps": 8}), copy).step == 8
-    assert "its model is unchecked" in capsys.readouterr().err
 
 
 def test_runs_from_other_first_weights_are_not_seeds_of_one_point(tiny_run, tmp_path):
@@ -130,16 +115,6 @@ def test_a_shipped_config_stands_alone():
     assert int(output) == len(emergent_icl.get_config("paper").to_json())
 
 
-def test_an_edit_to_what_a_task_reports_is_refused(tiny_run, tmp_path, monkeypatch):
-    copy = shutil.copytree(tiny_run, tmp_path / "copy")
-    usual = answers.reported
-    monkeypatch.setattr(
-        answers, "reported", lambda name, measured: usual(name, measured) | {"loss": np.ones(2)}
-    )
-    with pytest.raises(UserError, match="its scoring changed"):
-        train(tiny({"steps": 8}), copy)
-
-
 @pytest.mark.parametrize("name", ["quick", "markov", "recall", "text", "regression"])
 def test_the_seeds_of_every_task_have_the_same_code(name, tmp_path):
     (tmp_path / "text.txt").write_text(common.prose())
@@ -149,7 +124,7 @@ def test_the_seeds_of_every_task_have_the_same_code(name, tmp_path):
     }
     changes = {"model.layers": 1, "eval_sequences": 4, **own.get(name, {})}
     seeds = [emergent_icl.get_config(name, changes | {"seed": seed}) for seed in (0, 1)]
-    first, second = (helpers.setup(config).computation for config in seeds)
+    first, second = (helpers.setup(config).checks.behaviour() for config in seeds)
     assert first == second
 
 

@@ -69,11 +69,10 @@ def broken(*arguments):
         ("INTERVENTIONS", "interventions", broken, "broken .* failed"),
         ("INTERVENTIONS", "interventions", lambda p, s, k: None, r"INTERVENTIONS\['own'\] must"),
         ("OPTIMIZERS", "optimizer.name", lambda c, r: optax.lbfgs(), r"'own'\] cannot update"),
-        ("HOOKS", "hooks", {"tokens": lambda x: x + np.random.rand()}, "model changes from one"),
-        ("HOOKS", "hooks", {"layer0/heads": lambda x: x.at[:, 2:].set(0)}, "picks nothing"),
-        ("HOOKS", "hooks", {"tokens": lambda x: x.at[:, jnp.arange(99)].set(0)}, "is not there"),
+        ("HOOKS", "hooks", {"tokens": lambda x: x + np.random.rand()}, "or loss changes from one"),
+        ("HOOKS", "hooks", {"tokens": lambda x: x.at[:, jnp.arange(99)].set(0)}, "out of range"),
         ("METRICS", "metrics", broken, "broken .* failed"),
-        ("HOOKS", "hooks", {"layer0/heads": lambda x: x.at[:, 2].set(0)}, "index 2 is out of"),
+        ("HOOKS", "hooks", {"layer0/heads": lambda x: x.at[:, 2].set(0)}, "out of range"),
     ],
 )
 def test_a_mistake_is_named_before_training_starts(tmp_path, mapping, key, function, message):

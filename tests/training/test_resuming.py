@@ -1,5 +1,6 @@
 """However a run is stopped, killed, extended or staged, it gives the rows of an unbroken one."""
 
+import contextlib
 import os
 import shutil
 import signal
@@ -9,11 +10,14 @@ import numpy as np
 import pytest
 
 import emergent_icl
-from emergent_icl import UserError
+from emergent_icl import UserError, settings
 from emergent_icl.errors import Stopped
 from emergent_icl.runs import checkpoints
 from emergent_icl.storage import files
-from emergent_icl.training import evaluation, timetable
+from emergent_icl.training import evaluation, signals, timetable
+from emergent_icl.training.devices import Devices
+from emergent_icl.training.setup import Resources
+from emergent_icl.training.sweeping import workers
 from tests import helpers
 from tests.helpers import tiny, train
 
@@ -23,9 +27,9 @@ RUN |= {"eval_initial": True, "eval_per_decade": 2, "interventions": ("shake",),
 # Where a mishap strikes, and whether it lets the run save.
 MISHAPS = [
     (timetable.Timetable, "next_stop", "signal"),
-    (evaluation.Scorer, "__call__", "signal"),
+    (evaluation.Scorer, "start", "signal"),
     (checkpoints, "save", "signal"),
-    (evaluation.Scorer, "__call__", "kill"),
+    (evaluation.Scorer, "start", "kill"),
     (checkpoints, "save", "kill"),
     (files, "append", "kill"),
     (checkpoints, "prune", "kill"),
@@ -84,6 +88,34 @@ def test_any_series_of_mishaps_and_extensions(unbroken, tmp_path, seed):
     assert [row for row in rows if row["step"] in due] == unbroken.metrics
     assert [row["step"] for row in rows] == sorted({*due, *ends})
     np.testing.assert_equal(helpers.saved(tmp_path), helpers.saved(unbroken.directory.path))
+
+
+@pytest.mark.parametrize("seed", range(2))
+def test_any_series_of_mishaps_and_extensions_in_changing_stacks(unbroken, tmp_path, seed):
+    emergent_icl.INTERVENTIONS["shake"] = shake
+    rng = np.random.default_rng(seed)
+    worker = workers.Local(Resources(Devices.each()[0]))
+    outcomes = {}
+
+    def train_stack(names, end):
+        stages = tuple(stage for stage in STAGES if stage[0] < end)
+        values = settings.flatten(tiny(RUN | {"steps": end, "stages": stages}))
+        jobs = [workers.Job(str(tmp_path / name), values) for name in names]
+        with signals.deferred() as request:
+            worker.train(jobs, True, outcomes.__setitem__)
+            request.signal_number = 0
+
+    for end in (int(rng.integers(5, 9)), 14):
+        for index in rng.permutation(len(MISHAPS))[:3]:
+            with pytest.MonkeyPatch.context() as patch, contextlib.suppress(Killed):
+                strike(patch, *MISHAPS[index], calls=rng.integers(4))
+                train_stack(rng.permutation(["a", "b", "c"])[:2], end)
+        train_stack("abc", end)
+    assert set(outcomes.values()) == {"finished"}
+    due = [row["step"] for row in unbroken.metrics]
+    for name in "abc":
+        rows = [row for row in helpers.metrics(tmp_path / name) if row["step"] in due]
+        assert rows == [pytest.approx(row, rel=1e-3) for row in unbroken.metrics]
 
 
 def test_step_0_has_the_initial_weights_scores_and_no_training_loss(unbroken):

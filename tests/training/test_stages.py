@@ -7,6 +7,7 @@ import emergent_icl
 from emergent_icl.errors import UserError
 from emergent_icl.runs import arrays
 from emergent_icl.tasks import draws
+from emergent_icl.training.step import Call
 from tests import helpers
 from tests.helpers import tiny, train
 
@@ -21,10 +22,13 @@ def test_a_stage_begins_at_its_step_and_leaves_the_evaluators_alone(tiny_run, tm
     train(tiny(after(3, LATER) | {"checkpoint_every": 1}), tmp_path)
     np.testing.assert_equal(helpers.saved(tmp_path, 2), helpers.saved(tiny_run, 2))
     for step, config in ((3, tiny()), (4, tiny(LATER))):
-        programs = helpers.setup(config).stages[0].programs
-        state = arrays.fill(programs.shapes, helpers.saved(tmp_path, step - 1), "")
-        block = programs.devices.split(draws.training_block(programs.model.task, 0), axis=1)
-        expected = programs.advance(programs.devices.replicate(state), step - 1, step, block)
+        setup = helpers.setup(config)
+        programs = setup.stage(1)
+        state = arrays.fill(setup.state_shapes(0), helpers.saved(tmp_path, step - 1), "")
+        block = draws.training_block(programs.model.task, 0)
+        expected = programs.advance(
+            state, programs.constants(step - 1, step), block, Call(1, False)
+        )
         found = helpers.saved(tmp_path, step)["optimizer/direction/mu/labels/embedding"]
         np.testing.assert_allclose(
             found, expected.optimizer["direction"].mu["labels"]["embedding"], atol=1e-6

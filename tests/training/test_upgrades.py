@@ -9,6 +9,7 @@ import pytest
 import emergent_icl
 from emergent_icl import UserError
 from emergent_icl.data import kinds
+from emergent_icl.models import positions
 from emergent_icl.runs import migrations
 from emergent_icl.training import sweeps
 from emergent_icl.training.sweeping import planning
@@ -90,10 +91,11 @@ def test_a_setting_that_an_earlier_release_ignored_does_not_stop_its_run(tmp_pat
         helpers.train(emergent_icl.get_config("paper", given), tmp_path / "new")
 
 
-def test_an_evaluator_that_was_edited_since_format_2_is_refused(tmp_path, monkeypatch):
+def test_a_model_that_was_edited_since_format_2_is_refused(tmp_path, monkeypatch):
     copy = shutil.copytree(FIXTURES / "format2", tmp_path / "run")
-    monkeypatch.setitem(kinds.KINDS, "icl", kinds.KINDS["icl_any_labels"])
-    with pytest.raises(UserError, match="its test icl changed"):
+    usual = positions.sinusoids
+    monkeypatch.setattr(positions, "sinusoids", lambda *arguments: 2 * usual(*arguments))
+    with pytest.raises(UserError, match="its icl/loss at step 4 was"):
         helpers.train(emergent_icl.get_config(copy / "config.json", {"steps": 6}), copy)
 
 
@@ -148,3 +150,20 @@ def test_cross_entropy_is_not_replaced_by_the_loss_of_a_users_task():
 def test_the_removed_setting_names_its_replacement():
     with pytest.raises(UserError, match="Use optimizer.frozen=encoder"):
         emergent_icl.get_config("quick", {"model.frozen_encoder": True})
+
+
+def test_an_evaluator_that_was_edited_since_format_2_starts_a_new_curve(tmp_path, monkeypatch):
+    copy = shutil.copytree(FIXTURES / "format2", tmp_path / "run")
+    monkeypatch.setitem(kinds.KINDS, "icl", kinds.KINDS["icl_any_labels"])
+    helpers.train(emergent_icl.get_config(copy / "config.json", {"steps": 6}), copy)
+    table = emergent_icl.table(copy).set_index("step")
+    assert table["icl_until_4/loss"].dropna().index.tolist() == [2, 4]
+    assert table["icl/loss"].dropna().index.tolist() == [6]
+    assert table["iwl/loss"].notna().all()
+
+
+def test_a_run_of_format_3_pools_with_a_new_seed(tmp_path):
+    old = shutil.copytree(FIXTURES / "format3", tmp_path / "0")
+    helpers.train(emergent_icl.get_config(old / "config.json", {"seed": 1}), tmp_path / "1")
+    table = emergent_icl.table(tmp_path)
+    assert table["seed"].nunique() == 2 and table["point"].nunique() == 1

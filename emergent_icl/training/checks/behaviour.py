@@ -141,8 +141,10 @@ class Checks:
             recorded = identity.at_step(parts["interventions"], trial.start)
             results[f"intervention{_of(trial)}"] = (recorded, updates.interventions(trial)[0][1])
         for name in self._evaluators():
-            twice = [draws.probe(first.model.task, name, 8) for _ in range(2)]
-            results[f"evaluator {name}"] = tuple(map(definitions.of_sequences, twice))
+            once, again = (
+                definitions.of_sequences(draws.probe(first.model.task, name, 8)) for _ in range(2)
+            )
+            results[f"evaluator {name}"] = (once, again)
         for subject, (once, again) in results.items():
             require(
                 identity.distance(once, again, identity.Part()) <= identity.Part().tolerance,

@@ -5,7 +5,7 @@ import functools
 import math
 import zlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, ParamSpec, TypeVar
+from typing import Any
 
 import haiku as hk
 import jax
@@ -17,9 +17,6 @@ from emergent_icl.models.network import Weights
 from emergent_icl.tasks import draws, indices
 from emergent_icl.tasks.batch import Batch
 from emergent_icl.tasks.task import Task
-
-Parameters = ParamSpec("Parameters")
-Result = TypeVar("Result")
 
 _NOISE = 65_537  # A prime, so that no array's rows repeat.
 _EXAMPLE_VALUES = 256  # The most that a record holds of each array of its example.
@@ -54,16 +51,13 @@ def fixed_flags(device: jax.Device) -> Iterator[None]:
 
 
 def compile_quickly(
-    function: Callable[Parameters, Result], check_indices: bool = False
-) -> Callable[Parameters, Result]:
+    function: Callable[..., Any], check_indices: bool = False
+) -> Callable[..., Any]:
     """Compiles, without optimising, a function that runs only a few times. It returns NumPy."""
     jit = indices.jit_with_checks if check_indices else jax.jit
     compiled = jit(function, compiler_options={"xla_backend_optimization_level": 0})
 
-    def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        return jax.device_get(compiled(*args, **kwargs))
-
-    return call
+    return lambda *arguments: jax.device_get(compiled(*arguments))
 
 
 def noise(name: str, shape: Sequence[int]) -> np.ndarray:
@@ -77,13 +71,13 @@ def fixed_weights(shapes: Weights) -> Weights:
     A model's own first weights would not do, since some branches start at zero.
     """
 
-    def parameter(module: str, name: str, like: np.ndarray) -> np.ndarray:
+    def parameter(module: str, name: str, like: jax.Array) -> Any:
         values = noise(f"{module}/{name}", like.shape)
         if len(like.shape) > 1:
             return values / math.sqrt(math.prod(like.shape[:-1]))
         return 0.1 * values + (name == "scale")
 
-    def statistic(module: str, name: str, like: np.ndarray) -> np.ndarray:
+    def statistic(module: str, name: str, like: jax.Array) -> Any:
         if not like.shape or like.dtype.kind != "f":
             return np.ones(like.shape, like.dtype)
         return 0.5 + 0.05 * noise(f"{module}/{name}", like.shape)  # A variance must be positive.

@@ -89,6 +89,8 @@ class Trial:
         results = [self.plain(batch, step) for batch in self.batches]
         losses = np.concatenate([result.losses for result in results])
         found: dict[str, Sketches] = {"loss": {"losses": sketches.of_array(losses)}}
+        statistics = [leaf.astype(float) for leaf in jax.tree.leaves(results[0].norms)]
+        found["running statistics"] = {"statistics": sketches.of_arrays(statistics)}
         for part, in_encoder in (("gradient", False), ("encoder's gradient", True)):
             found[part] = {
                 f"batch {index}": sketches.of_arrays(self.leaves(result.gradients, in_encoder))
@@ -96,7 +98,7 @@ class Trial:
             }
         return found
 
-    def leaves(self, params: hk.Params, in_encoder: bool) -> Sequence[np.ndarray]:
+    def leaves(self, params: hk.Params, in_encoder: bool) -> Sequence[jax.Array]:
         """Returns the arrays of the encoder, or those of the rest of the model."""
         modules = self.model.layout.modules
         return [

@@ -32,7 +32,7 @@ def optimiser(trial: Trial) -> Sketches:
     """Sketches how far the optimiser moves the parameters under a few made-up gradients."""
     trainer = Trainer(trial.model)
 
-    def direction(module: str, name: str, like: np.ndarray) -> np.ndarray:
+    def direction(module: str, name: str, like: jax.Array) -> np.ndarray:
         # Magnitudes range widely, which brings out Adam's epsilon.
         magnitudes = np.exp(2 * inputs.noise(f"size of {module}/{name}", like.shape))
         return magnitudes * np.sign(inputs.noise(f"sign of {module}/{name}", like.shape))

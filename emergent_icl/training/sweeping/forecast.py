@@ -51,7 +51,7 @@ def describe(
     largest = max(map(len, stacks))
     how = f"{workers} at a time"
     if largest > 1:
-        how = f"in {len(stacks):,} stacks of up to {largest}, {how}"
+        how = f"in stacks of up to {largest}, {how}"
     text = f"To train: {len(runs):,} runs and {steps:,} steps, {how}."
     if steps < _FEWEST_TIMED:
         return text

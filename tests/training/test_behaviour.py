@@ -1,0 +1,142 @@
+"""Real edits are caught and harmless ones pass, against a record made under the oldest JAX."""
+
+import json
+import shutil
+
+import numpy as np
+import optax
+import pytest
+
+import emergent_icl
+from emergent_icl import UserError
+from emergent_icl.models import network, positions
+from emergent_icl.runs import identity, sketches
+from emergent_icl.tasks.pairs import answers
+from tests import helpers
+from tests.helpers import tiny, train
+from tests.tokens import common
+from tests.training import edits
+
+
+def recorded_like(behaviour):
+    study = "images_study" if "items" in behaviour["example"] else "tokens_study"
+    return json.loads(edits.RECORDED.read_text())[study]
+
+
+@pytest.mark.parametrize("name", edits.REAL)
+def test_a_real_edit_is_caught_and_named(name, record_property):
+    part, edited = edits.REAL[name]
+    behaviour = edited()
+    change = identity.first_change(recorded_like(behaviour), behaviour)
+    record_property("difference", change)
+    assert change and change.part == part
+
+
+@pytest.mark.parametrize("name", edits.HARMLESS)
+def test_a_harmless_edit_passes(name, record_property):
+    behaviour = edits.HARMLESS[name]()
+    recorded = recorded_like(behaviour)
+    record_property("difference", max(identity.changes(recorded, behaviour), key=lambda c: c.size))
+    assert identity.first_change(recorded, behaviour) is None
+    assert identity.redefined(recorded, behaviour) == []
+
+
+def test_a_sketch_keeps_distances_to_within_a_small_factor():
+    rng = np.random.default_rng(0)
+    for size in (1, 50, 3_000, 2_500_000):
+        array, noise = rng.normal(size=(2, size))
+        other = array + 1e-3 * noise
+        true = np.linalg.norm(other - array) / np.linalg.norm(array)
+        assert 0.3 < sketches.distance(*map(sketches.of_array, (array, other))) / true < 3
+
+
+def test_an_edit_to_the_packages_model_is_refused(tiny_run, tmp_path, monkeypatch):
+    copy, usual = shutil.copytree(tiny_run, tmp_path / "copy"), positions.sinusoids
+    monkeypatch.setattr(positions, "sinusoids", lambda *arguments: 2 * usual(*arguments))
+    for use in (lambda: train(tiny({"steps": 8}), copy), emergent_icl.load(copy).evaluate):
+        with pytest.raises(UserError, match="its forward pass changed"):
+            use()
+    assert (copy / "run.json").read_bytes() == (tiny_run / "run.json").read_bytes()
+
+
+STUDY = """import emergent_icl
+KEY = "a secret"
+emergent_icl.HOOKS["mine"] = {"tokens": lambda x: %s * x}
+"""
+
+
+def test_a_refusal_shows_the_edit_and_names_the_hook(tmp_path, capsys):
+    study, run = tmp_path / "study.py", tmp_path / "run"
+    changes = {"hooks": ("mine",), "model.layers": 1, "evaluators": ("iwl",)}
+    given = [f"--plugin={study}", f"--workdir={run}"]
+    study.write_text(STUDY % "2.0")
+    assert helpers.call("train", *helpers.flags(changes), *given) == 0
+    assert emergent_icl.load(run).sources["study.py"] == STUDY % "2.0"
+    study.write_text(STUDY % "3")
+    for command in (["train", *helpers.flags(changes | {"steps": 8})], ["evaluate"]):
+        capsys.readouterr()
+        assert helpers.call(*command, *given) == 2
+        message = capsys.readouterr().err
+        assert "its forward pass changed" in message
+        assert "-emergent_icl.HOOKS" in message and "lambda x: 3 * x" in message
+    assert "hooks=mine" in message and "--workdir" not in message
+    assert b"a secret" not in (run / "initial.npz").read_bytes()
+
+
+def test_a_schedule_that_reads_steps_is_named_when_the_run_is_extended(tmp_path):
+    emergent_icl.SCHEDULES["own"] = lambda config: optax.linear_schedule(1e-3, 0, config.steps)
+    changes = {"optimizer.schedule": "own", "optimizer.warmup_steps": 200, "model.layers": 1}
+    train(tiny(changes), tmp_path)
+    with pytest.raises(UserError, match="steps from 6 to 8: your code reads.*learning rate"):
+        train(tiny(changes | {"steps": 8}), tmp_path)
+
+
+def test_a_redefined_measure_starts_a_new_curve_and_keeps_seeds_apart(
+    tiny_run, tmp_path, monkeypatch, capsys
+):
+    for seed in "01":
+        shutil.copytree(tiny_run, tmp_path / seed)
+    usual = answers.reported
+
+    def reported(name, measured):
+        return usual(name, measured) | {"loss": 2 * measured["loss"], "new": measured["loss"]}
+
+    monkeypatch.setattr(answers, "reported", reported)
+    emergent_icl.load(tmp_path / "0").evaluate()
+    assert "no longer repeats the run's own evaluation: icl/loss was" in capsys.readouterr().err
+    for steps in (8, 10):
+        train(tiny({"steps": steps}), tmp_path / "0")
+    table = emergent_icl.table(tmp_path / "0").set_index("step")
+    steps = {key: table[key].dropna().index.tolist() for key in table.filter(like="/")}
+    assert steps["icl_until_6/loss"] == [2, 4, 6] and steps["icl/loss"] == steps["icl/new"] == [
+        8,
+        10,
+    ]
+    assert steps["icl/accuracy"] == [2, 4, 6, 8, 10]
+    records = [json.loads((tmp_path / seed / "run.json").read_text()) for seed in "01"]
+    assert identity.difference(*records) == "measures"
+
+
+def looks_ahead(model, mode, tokens, rows):
+    return (tokens + 0.01 * next_tokens(tokens))[:, -rows:]
+
+
+def next_tokens(tokens):
+    return tokens.at[:, :-1].set(tokens[:, 1:])
+
+
+def centred_in_training(model, mode, tokens, rows):
+    return (tokens - mode.training * tokens.mean(1, keepdims=True))[:, -rows:]
+
+
+@pytest.mark.parametrize("core", [looks_ahead, centred_in_training])
+def test_a_core_may_see_later_tokens_only_if_it_predicts_at_the_last(core, tmp_path):
+    network.CORES["own"] = core
+    for config in (
+        common.tiny("markov", {"model.core": "own"}),
+        tiny({"model.core": "own", "context_loss": 0.5}),
+    ):
+        with pytest.raises(UserError, match="model.core=own is not causal"):
+            train(config, tmp_path)
+    assert not (tmp_path / "config.json").exists()
+    assert train(tiny({"model.core": "own", "steps": 2}), tmp_path).step == 2
