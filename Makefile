@@ -3,7 +3,7 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 
-.PHONY: demo test wheel
+.PHONY: demo test test-quick wheel
 
 demo: .venv/installed
 	$(BIN)/emergent-icl demo
@@ -13,6 +13,10 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/pytest --numprocesses=auto --maxprocesses=8 --dist=loadgroup
+
+# For use while editing.
+test-quick: .venv/installed
+	$(BIN)/pytest -m quick
 
 wheel: .venv/installed
 	PATH="$$PATH:$(CURDIR)/$(BIN)" tests/wheel/run.sh $(NEWEST_PYTHON)

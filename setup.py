@@ -42,9 +42,9 @@ setuptools.setup(
         "jinja2>=3.1",
         "matplotlib>=3.8",
         "ml-collections>=1.1",
+        "ml_dtypes>=0.5",
         "numpy>=2,<2.6",  # TensorFlow 2.22 admits 2.6, then fails to import.
         "optax>=0.2.8",
-        "orbax-checkpoint>=0.12.13",
         "pandas>=2.2",
         "pillow>=11",
         "platformdirs",
@@ -56,6 +56,7 @@ setuptools.setup(
         "tensorflow-datasets>=4.9.10",
         f"tensorflow-cpu>=2.20; {_X86}",
         f"tensorflow>=2.20; {_OTHER}",
+        "tensorstore>=0.1.87",  # Reads the checkpoints of formats 1 to 3.
         "tqdm",
     ],
     extras_require={

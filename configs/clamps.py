@@ -15,16 +15,16 @@ from ml_collections import ConfigDict
 
 import emergent_icl
 from emergent_icl.data import kinds
-from emergent_icl.data.classes import Pool
-from emergent_icl.data.sequences import Sampler, Sequences
-from emergent_icl.tasks.hooks import View
+from emergent_icl.tasks import hooks
 from emergent_icl.training.sweeps import SWEEPS, Check, Point, Sweep
 
 FIRST_HEAD = (np.arange(8) == 0)[:, None, None]
 EARLIER = [0, 0, 1, 2, 3]  # The token before each; the first has only itself.
 
 
-def dealt(rng: np.random.Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
+def dealt(
+    rng: np.random.Generator, task: kinds.Sampler, pool: kinds.Pool, count: int
+) -> kinds.Sequences:
     """Two classes with a random pair of labels. A fifth of the pairs never occur."""
     pairs = np.array(list(itertools.combinations(range(task.data.num_labels), 2)))
     trained = np.random.default_rng(0).permutation(pairs)[: round(0.8 * len(pairs))]
@@ -37,12 +37,12 @@ def previous_token(attention: jax.Array) -> jax.Array:
     return jnp.where(FIRST_HEAD, np.eye(5)[EARLIER], attention)
 
 
-def moved_later(_: jax.Array, view: View) -> jax.Array:
+def moved_later(_: jax.Array, view: hooks.View) -> jax.Array:
     """Gives each context token the embedding of the one before, as an ideal first layer would."""
     return view.activations["tokens"][:, [*EARLIER[:-1], 4]]
 
 
-def right_label(attention: jax.Array, view: View) -> jax.Array:
+def right_label(attention: jax.Array, view: hooks.View) -> jax.Array:
     """Makes the first head attend from the query to the label of its class."""
     matches = view.batch.classes[:, :-1] == view.batch.classes[:, -1:]
     from_query = jnp.zeros((len(matches), 5)).at[:, 1::2].set(matches)

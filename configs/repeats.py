@@ -10,12 +10,12 @@ from ml_collections import ConfigDict
 
 import emergent_icl
 from emergent_icl.data import kinds
-from emergent_icl.data.classes import Pool
-from emergent_icl.data.sequences import Sampler, Sequences
 from emergent_icl.training.sweeps import SWEEPS, Check, Point, Sweep
 
 
-def exact_flip(rng: np.random.Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
+def exact_flip(
+    rng: np.random.Generator, task: kinds.Sampler, pool: kinds.Pool, count: int
+) -> kinds.Sequences:
     """As `flip`, but the query's class shows the query's drawing throughout."""
     sequences = kinds.flip(rng, task, pool, count)
     classes, exemplars, _ = sequences

@@ -2,29 +2,29 @@
 
 import doctest
 import importlib
+import itertools
 import re
 import shlex
 import sys
 
 import nbclient
 import nbformat
-import numpy as np
 import pytest
 
 import emergent_icl
-from emergent_icl import settings
-from emergent_icl.data.bank import Bank
-from emergent_icl.data.dataset import Dataset
-from emergent_icl.settings import stages
+from emergent_icl import settings, tasks
 from emergent_icl.tasks.forward import Model
-from emergent_icl.tasks.pairs.task import Pairs
-from emergent_icl.training import computation, sweeps
-from emergent_icl.training.devices import Devices
-from emergent_icl.training.evaluation import Scorer
-from emergent_icl.training.sweeping import planning
+from emergent_icl.training import sweeps
+from emergent_icl.training.checks import inputs, trial
 from tests import helpers, settings_page
 
-PAGES = [helpers.ROOT / "README.md", *sorted((helpers.ROOT / "docs").glob("*.md"))]
+PAGES = [helpers.ROOT / "README.md", *sorted((helpers.ROOT / "docs").rglob("*.md"))]
+PUBLIC_MODULES = {
+    "emergent_icl",
+    "emergent_icl.data",
+    "emergent_icl.tasks",
+    "emergent_icl.training.sweeps",
+}
 
 
 def blocks(page, language):
@@ -51,24 +51,29 @@ def test_the_page_on_extending_works_from_a_users_file(tmp_path):
     assert "Share of wrong context labels" in report and "icl/confidence" in report
 
 
-@pytest.mark.parametrize("name", ["clamps", "finetuning", "repeats", "forgetting"])
-def test_a_study_plans_its_sweep_from_the_public_interface(name):
-    source = (helpers.ROOT / f"configs/{name}.py").read_text()
-    imported = set(re.findall(r"from emergent_icl\S* import|import emergent_icl\S*", source))
-    public = {"import emergent_icl", "from emergent_icl.data import"}
-    assert imported <= public | {"from emergent_icl.training.sweeps import"}
-    config = emergent_icl.get_config(helpers.ROOT / f"configs/{name}.py", {"eval_sequences": 9})
-    blank = Bank.of(np.zeros((1623, 20, 1, 1, 1), np.uint8))
-    points = planning.plan(name, sweeps.SWEEPS[name], config, 1).members
-    computed = set()
-    for config in (stages.config_at(member.config, 10**6) for member in points):
-        task = Pairs(config)
-        task.dataset, model = Dataset.of(blank, config.data), Model(task)
-        digests = computation.of({0: (model, Scorer(model, Devices.each()[0], None))}, [])[
-            "digests"
-        ]
-        computed.add((digests["training sequences"], digests["training step"]))
-    assert len(computed) == len(points)
+@pytest.mark.parametrize(
+    ("name", "points"),
+    [("clamps", 4), ("finetuning", 5), ("forgetting", 2), ("muon", 8), ("repeats", 2)],
+)
+def test_a_study_plans_its_sweep_from_the_public_interface(name, points, tmp_path, capsys):
+    file = helpers.ROOT / f"configs/{name}.py"
+    imported = re.findall(r"^(?:from|import) (emergent_icl\S*)", file.read_text(), re.MULTILINE)
+    assert set(imported) <= PUBLIC_MODULES
+    flags = [f"--config={file}", f"--sweep={name}", "--seeds=1", f"--workdir={tmp_path}"]
+    assert helpers.call("sweep", *flags, "--list") == 0
+    assert len(set(capsys.readouterr().out.splitlines())) == points
+
+
+def test_each_clamp_changes_what_the_model_computes():
+    changes = {"data.source": "glyphs", "data.image_size": 6, "model.width": 16}
+    config = emergent_icl.get_config(helpers.ROOT / "configs/clamps.py", changes)
+    logits = []
+    for point in sweeps.SWEEPS["clamps"].points:
+        model = Model(tasks.of(settings.changed(config, point.changes)))
+        example = inputs.example(inputs.describe_example(model.task))
+        logits.append(trial.forward_pass(model, model.layout.shapes, example, {})(0))
+    for first, second in itertools.combinations(logits, 2):
+        assert abs(first - second).max() > 1e-3
 
 
 def test_the_notebook_finds_the_shipped_models_circuit(tmp_path, monkeypatch, omniglot_tfds):
