@@ -3,7 +3,7 @@ PYTHON ?= python3
 NEWEST_PYTHON ?= python3.14
 BIN := .venv/bin
 
-.PHONY: demo test test-quick wheel
+.PHONY: demo docs test test-quick wheel
 
 demo: .venv/installed
 	$(BIN)/emergent-icl demo
@@ -18,6 +18,13 @@ test: .venv/installed
 test-quick: .venv/installed
 	$(BIN)/pytest -m quick
 
+# The pages link to each other by their paths in the repository, so the site keeps that layout.
+docs: .venv/installed
+	rm -rf build/pages && mkdir -p build/pages
+	cp -R README.md CHANGELOG.md docs notebooks build/pages
+	$(BIN)/mkdocs build --strict
+	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
+
 wheel: .venv/installed
 	PATH="$$PATH:$(CURDIR)/$(BIN)" tests/wheel/run.sh $(NEWEST_PYTHON)
 
@@ -25,5 +32,5 @@ wheel: .venv/installed
 	@$(PYTHON) -c 'import sys; sys.exit(sys.version_info < (3, 11) and "Python 3.11 or later is needed: make PYTHON=python3.11")'
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet uv
-	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --editable ".[dev]"
+	$(BIN)/uv pip install --quiet --python .venv --compile-bytecode --editable ".[dev,docs]"
 	touch $@

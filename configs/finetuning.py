@@ -2,8 +2,8 @@
 
     emergent-icl sweep --config=finetuning --sweep=finetuning --workdir=runs/finetuning
 
-`quick` learns in context, and then trains on with few bursty sequences or none. docs/studies.md has
-the results.
+`quick` learns in context, and then trains on with few bursty sequences or none.
+docs/results/finetuning.md has the results.
 """
 
 from ml_collections import ConfigDict

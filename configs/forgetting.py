@@ -2,7 +2,8 @@
 
     emergent-icl sweep --config=forgetting --sweep=forgetting --workdir=runs/forgetting
 
-`quick` on 1,600 classes, where in-context learning fades. docs/studies.md has the results.
+`quick` on 1,600 classes, where in-context learning fades.
+docs/results/forgetting.md has the results.
 """
 
 import haiku as hk

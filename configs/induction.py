@@ -2,7 +2,7 @@
 
     emergent-icl train --config=induction --config.data.path=source.txt --workdir=runs/induction
 
-docs/tokens.md has the result, and says how to make the text.
+docs/results/induction.md has the result, and says how to make the text.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,8 @@
     emergent-icl train --config=linear_attention --workdir=runs/linear
 
 With N points in d dimensions, `fresh/loss` ends at d (d + 1) / (N + d + 1): one step of gradient
-descent at its best rate. docs/regression.md has the results.
+descent at its best rate.
+docs/results/linear-attention.md has the results.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,8 @@
     emergent-icl train --config=markov --workdir=runs/markov
     emergent-icl sweep --config=markov --sweep=plateau,pool --workdir=runs/chains
 
-`markov/kl` rests near the unigram predictor's and then drops. docs/tokens.md has the results.
+`markov/kl` rests near the unigram predictor's and then drops.
+docs/results/markov.md has the results.
 """
 
 from ml_collections import ConfigDict

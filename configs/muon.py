@@ -2,7 +2,7 @@
 
     emergent-icl sweep --config=muon --sweep=muon --workdir=runs/muon
 
-docs/studies.md has the results.
+docs/results/muon.md has the results.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,7 @@
     emergent-icl train --config=quick --workdir=runs/quick
 
 About a minute on two cores. `icl/accuracy` rises from step 1,000, and is 0.8 by step 3,000.
-It is for trying things: docs/results.md says where it departs from the paper.
+It is for trying things: docs/results/recipes.md says where it departs from the paper.
 """
 
 from ml_collections import ConfigDict

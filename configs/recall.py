@@ -3,7 +3,7 @@
     emergent-icl train --config=recall --workdir=runs/recall
     emergent-icl sweep --config=recall --sweep=recall,trade_off --workdir=runs/sweeps
 
-docs/tokens.md has the results.
+docs/results/recall.md has the results.
 """
 
 from ml_collections import ConfigDict

@@ -3,7 +3,7 @@
     emergent-icl train --config=regression --workdir=runs/regression
     emergent-icl sweep --config=regression --sweep=diversity --workdir=runs/diversity
 
-docs/regression.md has the results.
+docs/results/diversity.md has the results.
 """
 
 from ml_collections import ConfigDict

@@ -2,7 +2,8 @@
 
     emergent-icl sweep --config=repeats --sweep=repeats --workdir=runs/repeats
 
-`quick` on 1,600 classes, where in-context learning fades. docs/studies.md has the results.
+`quick` on 1,600 classes, where in-context learning fades.
+docs/results/repeats.md has the results.
 """
 
 import numpy as np

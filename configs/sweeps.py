@@ -3,7 +3,7 @@
     emergent-icl sweep --config=small --sweep=all --seeds=3 --workdir=runs/all
     emergent-icl report --workdir=runs/all
 
-docs/results.md gives the cost, the results, and which values are the paper's and which ours.
+docs/results.md has the results. docs/results/recipes.md says which values are the paper's.
 """
 
 import dataclasses

@@ -4,7 +4,7 @@
     emergent-icl train --config=text --workdir=runs/text
     emergent-icl sweep --config=text --sweep=corpora --workdir=runs/corpora
 
-docs/tokens.md has the results, and says how to make the corpora.
+docs/results/corpora.md has the results, and says how to make the corpora.
 """
 
 import itertools

@@ -136,5 +136,5 @@ def test_the_manuals_task_with_continuous_inputs_learns(tmp_path):
     changes = {"steps": 200, "eval_sequences": 100, "model.width": 16, "model.heads": 2}
     helpers.train(emergent_icl.get_config(tmp_path / "waves.py", changes), tmp_path / "run")
     scores = emergent_icl.load(tmp_path / "run").score()
-    assert scores["error"].mean() < 0.9 * scores["error@last_value"].mean()
-    assert scores["frequency"].corr(scores["error@last_value"]) > 0.9
+    assert scores["error"].mean() < 0.9 * scores["naive_error"].mean()
+    assert scores["frequency"].corr(scores["naive_error"]) > 0.9
