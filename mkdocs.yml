@@ -3,6 +3,7 @@ site_name: emergent-icl
 docs_dir: build/pages
 site_dir: build/site
 use_directory_urls: false  # So that the paths in <img> tags hold.
+exclude_docs: "*.py"
 
 theme:
   name: material
@@ -14,7 +15,6 @@ validation:
   anchors: warn
 
 markdown_extensions:
-  - pycon  # Docstrings' examples.
   - pymdownx.highlight
   - pymdownx.superfences
   - toc: {permalink: true, toc_depth: 4}
@@ -26,6 +26,7 @@ plugins:
         python:
           paths: [.]
           options:
+            extensions: [docs/doctests.py]
             heading_level: 3
             members_order: source
             merge_init_into_class: true

@@ -3,7 +3,8 @@
     emergent-icl sweep --config=clamps --sweep=clamps,labels --workdir=runs/clamps
 
 Their task and model, on Omniglot's pixels in place of ResNet features.
-docs/results/clamps.md has the results. Shapes: B sequences, H heads, and 5 tokens: item, label, item, label, query.
+docs/results/clamps.md has the results.
+Shapes: B sequences, H heads, and 5 tokens: item, label, item, label, query.
 """
 
 import itertools

@@ -13,12 +13,15 @@ import pytest
 
 import emergent_icl
 from emergent_icl import settings, tasks
+from emergent_icl.models import positions
+from emergent_icl.models.rows import Rows
 from emergent_icl.tasks.forward import Model
 from emergent_icl.training import sweeps
 from emergent_icl.training.checks import inputs, trial
 from tests import helpers, settings_page
 
-PAGES = [helpers.ROOT / "README.md", *sorted((helpers.ROOT / "docs").rglob("*.md"))]
+PAGES = [*sorted(helpers.ROOT.glob("*.md")), *sorted((helpers.ROOT / "docs").rglob("*.md"))]
+RESULTS = [page for page in PAGES if page.parent.name == "results"]
 PUBLIC_MODULES = {
     "emergent_icl",
     "emergent_icl.data",
@@ -76,16 +79,19 @@ def test_each_clamp_changes_what_the_model_computes():
         assert abs(first - second).max() > 1e-3
 
 
-def test_the_notebook_finds_the_shipped_models_circuit(tmp_path, monkeypatch, omniglot_tfds):
+def test_the_notebook_finds_the_circuit_and_plots_a_sweep(tmp_path, monkeypatch, omniglot_tfds):
     for name, value in {"IPYTHONDIR": tmp_path, "TFDS_DATA_DIR": omniglot_tfds}.items():
         monkeypatch.setenv(name, str(value))
     monkeypatch.delenv("JAX_DISABLE_MOST_OPTIMIZATIONS")
     notebook = nbformat.read(helpers.ROOT / "notebooks/tour.ipynb", 4)
-    (parameters,) = (cell for cell in notebook.cells if cell.metadata.get("tags"))
-    parameters.source += f"\nCONFIG, CHANGES = 'quick', {helpers.TINY!r}"
+    for_run, for_sweep = (cell for cell in notebook.cells if cell.metadata.get("tags"))
+    for_run.source += f"\nCONFIG, CHANGES = 'quick', {helpers.TINY!r}"
+    for_sweep.source += f"\nFLAGS = {[*helpers.flags(), '--seeds=1', '--parallel=1']!r}"
     nbclient.execute(notebook, cwd=str(tmp_path))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]
-    assert sum("image/png" in output.get("data", ()) for output in outputs) == 8
+    assert sum("image/png" in output.get("data", ()) for output in outputs) == 9
+    swept = emergent_icl.table(tmp_path / "runs/notebook-sweep")
+    assert set(swept["data.p_bursty"]) == {0, 0.9} and set(swept["state"]) == {"finished"}
     texts = "\n".join(o.get("text") or o.get("data", {}).get("text/plain", "") for o in outputs)
     for shape in ("zed", "cup"):
         assert float(re.search(rf"^{shape} .*'{shape}': ([\d.]+)", texts, re.MULTILINE)[1]) > 0.5
@@ -105,13 +111,50 @@ def test_the_settings_page_is_that_of_the_declarations():
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
     for target, _, anchor in (
-        t.partition("#") for t in re.findall(r"\]\((.*?)\)", page.read_text())
+        t.partition("#") for t in re.findall(r'(?:\]\(|<img src=")(.*?)[)"]', page.read_text())
     ):
         path = page.parent / target if target else page
         assert "://" in target or path.exists(), target
         if anchor:
             headings = re.findall(r"^#+ (.*)", path.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+@pytest.mark.parametrize("page", RESULTS, ids=lambda page: page.name)
+def test_a_result_gives_its_seeds_its_cost_and_valid_commands(page, tmp_path, monkeypatch):
+    text = page.read_text()
+    assert "**Seed" in text and "**Cost:**" in text
+    lines = "".join(blocks(page, "sh")).replace("\\\n", "").splitlines()
+    commands = [shlex.split(line)[1:] for line in lines if line.startswith("emergent-icl")]
+    assert commands
+    monkeypatch.chdir(tmp_path)
+    for command in commands:
+        helpers.parse(*command)
+        if command[0] == "sweep":
+            assert helpers.call(*command, "--list") == 0
+
+
+def test_every_figure_is_shown():
+    text = "".join(page.read_text() for page in PAGES)
+    figures = (helpers.ROOT / "docs/figures").iterdir()
+    assert [path.name for path in figures if f"figures/{path.name}" not in text] == []
+
+
+def test_the_api_page_has_every_public_name():
+    page = (helpers.ROOT / "docs/api.md").read_text()
+    listed = set(re.findall(r"^::: emergent_icl\.(\w+)$", page, re.MULTILINE))
+    mappings = set(re.findall(r"\b([A-Z]+)`", page))
+    assert set(emergent_icl.__all__) <= listed | mappings
+
+
+def test_the_manuals_position_scheme_lowers_distant_scores(tmp_path, monkeypatch):
+    monkeypatch.setitem(positions.POSITIONS, "alibi", None)  # So that it is removed afterwards.
+    (code,) = blocks("docs/model.md", "python")
+    (tmp_path / "alibi.py").write_text(code)
+    config = emergent_icl.get_config(tmp_path / "alibi.py", {"model.heads": 2})
+    bias = positions.POSITIONS["alibi"](config.model).score_bias(3)
+    scores = bias(None, Rows.last(1, 3))
+    assert scores.tolist() == [[[[-2 / 16, -1 / 16, 0]], [[-2 / 256, -1 / 256, 0]]]]
 
 
 MODULES = [
