@@ -19,11 +19,12 @@ test-quick: .venv/installed
 	$(BIN)/pytest -m quick
 
 # The pages link to each other by their paths in the repository, so the site keeps that layout.
+# Ruff, on the PATH, wraps the long signatures.
 docs: .venv/installed
 	rm -rf build/pages && mkdir -p build/pages
-	cp -R README.md CHANGELOG.md docs notebooks build/pages
-	$(BIN)/mkdocs build --strict
-	@echo "To read it: $(PYTHON) -m http.server --bind 127.0.0.1 --directory build/site"
+	cp -R README.md CHANGELOG.md docs launch notebooks build/pages
+	PATH="$$PATH:$(abspath $(BIN))" $(BIN)/mkdocs build --strict
+	@echo "Open build/site/index.html"
 
 wheel: .venv/installed
 	PATH="$$PATH:$(CURDIR)/$(BIN)" tests/wheel/run.sh $(NEWEST_PYTHON)

@@ -3,21 +3,23 @@ site_name: emergent-icl
 docs_dir: build/pages
 site_dir: build/site
 use_directory_urls: false  # So that the paths in <img> tags hold.
-exclude_docs: "*.py"
+exclude_docs: "*.py*"
 
 theme:
-  name: material
-  font: false  # It would be fetched from Google.
-  features: [content.code.copy, navigation.footer, navigation.sections]
+  name: readthedocs
+  highlightjs: false  # It would be fetched from the network.
+  include_homepage_in_sidebar: false
+
+extra_css: [docs/site.css]
 
 validation:
   omitted_files: warn
   anchors: warn
 
 markdown_extensions:
-  - pymdownx.highlight
+  - pymdownx.highlight: {noclasses: true}
   - pymdownx.superfences
-  - toc: {permalink: true, toc_depth: 4}
+  - toc: {permalink: true}
 
 plugins:
   - search
@@ -35,7 +37,7 @@ plugins:
             show_bases: false
             show_root_heading: true
             show_source: false
-            docstring_options: {returns_multiple_items: false, returns_named_value: false}
+            docstring_options: {returns_multiple_items: false}
 
 nav:
   - Home: README.md

@@ -63,7 +63,7 @@ setuptools.setup(
         "cuda": [f"jax[cuda13]{_JAX_VERSIONS}"],
         "tpu": [f"jax[tpu]{_JAX_VERSIONS}"],
         "dev": ["ipykernel", "mypy", "nbclient", "nbformat", "pytest", "pytest-xdist", "ruff"],
-        "docs": ["mkdocs>=1.6,<2", "mkdocs-material", "mkdocstrings[python]"],
+        "docs": ["mkdocs>=1.6,<2", "mkdocstrings[python]", "pygments"],
     },
     entry_points={"console_scripts": ["emergent-icl = emergent_icl.cli:main"]},
 )
