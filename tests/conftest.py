@@ -1,3 +1,4 @@
+import importlib.metadata
 import os
 
 import pytest
@@ -6,6 +7,9 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")  # Tests of several devices start processes.
 # The models here are tiny, so compiling them well would take far longer than running them.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+if importlib.metadata.version("jax").startswith("0.10."):
+    quickly = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
+    os.environ.setdefault("XLA_FLAGS", quickly)
 
 import emergent_icl
 from emergent_icl import settings, tasks

@@ -19,7 +19,8 @@ from emergent_icl.training.setup import Resources, Setup
 
 ROOT = pathlib.Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "emergent_icl"]
-OPTIMISED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0"}  # For a process that compiles as users' do.
+# For a process that compiles as users' do.
+OPTIMISED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
 TINY = {
     "steps": 6,
     "batch_size": 8,

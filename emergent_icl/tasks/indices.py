@@ -6,21 +6,24 @@ and then passes the operation on. The function is called once, with its usual ar
 """
 
 import contextlib
+import contextvars
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax.experimental import checkify
 from jax.extend import core
 
-from emergent_icl.errors import UserError
+from emergent_icl.errors import require
 
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 _INDEXING = ("gather", "scatter", "dynamic_slice", "dynamic_update_slice")
+# While `jit_with_checks` traces: its interpreter, and by message, whether indices are in range.
+_DEFERRED: contextvars.ContextVar[tuple[jax.core.Trace, dict[str, jax.Array]] | None]
+_DEFERRED = contextvars.ContextVar("deferred", default=None)
 
 
 @contextlib.contextmanager
@@ -28,7 +31,7 @@ def checked(subject: str) -> Iterator[None]:
     """Raises UserError for an index that is out of range, unless it asks for `mode="clip"`.
 
     In compiled code, an index that depends on the data is known only when the code runs. It is
-    checked if that code is compiled with `jit_with_checks`.
+    checked if that code is compiled with `jit_with_checks`, outside any gradient or loop.
     """
     with (
         jax.ensure_compile_time_eval(),  # So that a fixed index is known while compiling.
@@ -42,12 +45,22 @@ def jit_with_checks(
     function: Callable[Parameters, Result], **options: Any
 ) -> Callable[Parameters, Result]:
     """As `jax.jit`, and each call also checks the indices that depend on its arguments."""
-    compiled = jax.jit(checkify.checkify(function), **options)
+
+    def with_verdicts(*args: Any, **kwargs: Any) -> tuple[Result, dict[str, jax.Array]]:
+        verdicts: dict[str, jax.Array] = {}
+        with core.take_current_trace() as trace, core.set_current_trace(trace):
+            token = _DEFERRED.set((trace, verdicts))
+            try:
+                return function(*args, **kwargs), verdicts
+            finally:
+                _DEFERRED.reset(token)
+
+    compiled = jax.jit(with_verdicts, **options)
 
     def call(*args: Parameters.args, **kwargs: Parameters.kwargs) -> Result:
-        error, result = compiled(*args, **kwargs)
-        if message := error.get():
-            raise UserError(message.removesuffix(" (`check` failed)"))
+        result, verdicts = compiled(*args, **kwargs)
+        for message, in_range in verdicts.items():
+            require(in_range, message)
         return result
 
     return call
@@ -87,10 +100,11 @@ class _Checker(jax.core.Trace):
         starts, last_starts = _starts(name, args, params, shape)
         in_range = jnp.all((starts >= 0) & (starts <= last_starts))
         message = f"{self._subject} has an index that is out of range for shape {shape.tolist()}."
-        if isinstance(in_range, jax.core.Tracer):
-            checkify.debug_check(in_range, message.replace("{", "{{").replace("}", "}}"))
-        elif not in_range:
-            raise UserError(message)
+        if not isinstance(in_range, jax.core.Tracer):
+            require(in_range, message)
+        elif (deferred := _DEFERRED.get()) and deferred[0] is self._parent:
+            verdicts = deferred[1]
+            verdicts[message] = verdicts.get(message, True) & in_range
 
 
 def _starts(

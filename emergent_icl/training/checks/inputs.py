@@ -21,6 +21,9 @@ from emergent_icl.tasks.task import Task
 _NOISE = 65_537  # A prime, so that no array's rows repeat.
 _EXAMPLE_VALUES = 256  # The most that a record holds of each array of its example.
 _ROUND_NUMBERS = (1, 1.5, 2, 3, 5, 7.5)
+_UNOPTIMISED: dict[str, int | bool] = {"xla_backend_optimization_level": 0}
+if jax.__version_info__ < (0, 11):  # Its older code generator compiles three times as fast.
+    _UNOPTIMISED["xla_cpu_use_fusion_emitters"] = False
 _SAME_FOR_EVERY_SEED = {
     "seed": 0,
     "init_seed": -1,
@@ -55,7 +58,7 @@ def compile_quickly(
 ) -> Callable[..., Any]:
     """Compiles, without optimising, a function that runs only a few times. It returns NumPy."""
     jit = indices.jit_with_checks if check_indices else jax.jit
-    compiled = jit(function, compiler_options={"xla_backend_optimization_level": 0})
+    compiled = jit(function, compiler_options=_UNOPTIMISED)
 
     return lambda *arguments: jax.device_get(compiled(*arguments))
 

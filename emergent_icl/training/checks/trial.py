@@ -126,6 +126,8 @@ class Trial:
             losses, norms = trainer.losses(Weights(params, weights.norms), batch, step, store)
             return losses.total.sum() / jnp.maximum(losses.count.sum(), 1e-9), (losses.total, norms)
 
+        if self._sees_step:  # Indices are checked only outside a gradient.
+            loss(weights.params)
         (value, (losses, norms)), gradients = jax.value_and_grad(loss, has_aux=True)(weights.params)
         return Result(losses, value, gradients, norms)  # type: ignore[arg-type]
 

@@ -23,8 +23,8 @@ _RATE_STEPS = (1, 1.2, 1.5, 2, 2.5, 3, 3.5, 4, 5, 6, 7, 7.5, 8, 9)  # In each de
 def first_weights(trial: Trial) -> Sketches:
     """Sketches the first parameters of seed 0."""
     model = trial.model
-    init = inputs.compile_quickly(lambda *arguments: Trainer(model).init(*arguments).weights)
-    weights = init(np.int32(0), model.example, trial.store)
+    init = inputs.compile_quickly(Trainer(model).init)
+    weights = init(np.int32(0), model.example, trial.store).weights
     return {"parameters": sketches.of_arrays(jax.tree.leaves(weights.params))}
 
 
