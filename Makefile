@@ -24,7 +24,7 @@ docs: .venv/installed
 	rm -rf build/pages && mkdir -p build/pages
 	cp -R README.md CHANGELOG.md docs launch notebooks build/pages
 	PATH="$$PATH:$(abspath $(BIN))" $(BIN)/mkdocs build --strict
-	@echo "Open build/site/index.html"
+	@echo "Open build/site/index.html. Its search needs: $(PYTHON) -m http.server -b 127.0.0.1 -d build/site"
 
 wheel: .venv/installed
 	PATH="$$PATH:$(CURDIR)/$(BIN)" tests/wheel/run.sh $(NEWEST_PYTHON)
