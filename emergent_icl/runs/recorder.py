@@ -35,6 +35,7 @@ _LIBRARIES = (
     "tensorflow-datasets",
 )
 _SECONDS_BETWEEN_DRAWINGS = 120
+_SECONDS_BETWEEN_RUNS_DRAWINGS = 5  # So that a large stack does not spend its time drawing.
 _MATPLOTLIB = threading.Lock()  # Matplotlib is not safe to use from two threads at once.
 
 
@@ -47,6 +48,8 @@ class Recorder:
     Attributes:
       rows: Every evaluation so far.
     """
+
+    _any_drawn_at = 0.0  # When any run of this process last redrew its curves.
 
     def __init__(self, run: RunDir, config: ConfigDict, check_claim: Callable[[], None]) -> None:
         """`check_claim` raises if another process has taken over the run."""
@@ -150,7 +153,10 @@ class Recorder:
             self.rows.append(row)
         if state is not None:
             checkpoints.prune(self._run.checkpoints, self._config.keep_checkpoints)
-        if time.monotonic() - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS:
+        now = time.monotonic()
+        is_due = now - self._drawn_at > _SECONDS_BETWEEN_DRAWINGS
+        if is_due and now - Recorder._any_drawn_at > _SECONDS_BETWEEN_RUNS_DRAWINGS:
+            Recorder._any_drawn_at = now
             self._draw_curves()
 
     def note_untrained(self, scores: Row) -> None:

@@ -9,6 +9,7 @@ import numpy as np
 from ml_collections import ConfigDict
 
 from emergent_icl.errors import LeftOutError, UnsolvableError, log, require
+from emergent_icl.settings import reading
 from emergent_icl.storage.memory import require_memory
 from emergent_icl.tasks.batch import Batch, random_keys
 from emergent_icl.tasks.shown import Shown
@@ -17,14 +18,17 @@ from emergent_icl.tasks.task import Task
 # Steps whose batches share one generator. Changing it changes the data of every seed.
 BLOCK_STEPS = 128
 _MOST_SEQUENCES = 1_000_000
-_TRAINING, _EVALUATION = 0, 1  # Keep the two streams of one seed apart.
-_NO_RUNS_SEED = 2**32
-_BYTES_PER_VALUE = 24  # While sampling.
+# These keep the two streams of one seed apart.
+_TRAINING = 0
+_EVALUATION = 1
+_PROBE_SEED = 2**32  # Larger than any run's seed.
+_BYTES_PER_VALUE = 8  # `require_memory` doubles this, which covers a float64 draw and its copies.
+_SIZE_SETTINGS = ("data.length", "data.context_length", "data.dimensions")
 
 
 @dataclasses.dataclass(frozen=True)
 class Exam:
-    """An evaluator's sequences, with the task's references among their arrays."""
+    """An evaluator's fixed sequences, with the task's references among their arrays."""
 
     name: str
     batch: Batch
@@ -35,6 +39,7 @@ class Exam:
 
 
 def seed_of(config: ConfigDict, key: str) -> int:
+    """Returns the value of `init_seed`, `train_seed` or `eval_seed`, which may follow `seed`."""
     return config.seed if config[key] < 0 else config[key]
 
 
@@ -48,17 +53,18 @@ def training_block(task: Task, index: int) -> Batch:
 
 def probe(task: Task, name: str, count: int) -> Batch:
     """Draws sequences that are the same for every seed."""
-    return _draw(task, np.random.default_rng(_NO_RUNS_SEED), name, count)
+    return _draw(task, np.random.default_rng(_PROBE_SEED), name, count)
 
 
 def exam(task: Task, name: str, count: int) -> Exam:
+    """Draws one evaluator."""
     return Exam.of(task, name, _evaluator(task, name, count))
 
 
 def exams(task: Task, count: int, under_way: bool = False) -> list[Exam]:
-    """Draws a run's evaluators, without those that have nothing to ask of it.
+    """Draws a run's evaluators, without those that do not apply to it.
 
-    One that cannot be solved refuses the run, unless that is already `under_way`.
+    One that no model could solve is an error, unless the run is already `under_way`.
     """
     skipped = (LeftOutError, UnsolvableError) if under_way else (LeftOutError,)
     drawn = []
@@ -73,29 +79,40 @@ def exams(task: Task, count: int, under_way: bool = False) -> list[Exam]:
 def first(task: Task, name: str, count: int) -> Batch:
     """Returns the first sequences that a run trains on, or that an evaluator scores."""
     _require_count(count)
-    require_room(task, count, f"the number of sequences, {count:,},")
+    require_room(task, count, f"the number of sequences ({count:,})")
     if name != "train":
         return _evaluator(task, name, max(count, task.config.eval_sequences)).rows(slice(count))
     indices = range(math.ceil(count / (BLOCK_STEPS * task.config.batch_size)))
     blocks = [training_block(task, index) for index in indices]
-    return jax.tree.map(lambda *a: np.concatenate(a).reshape(-1, *a[0].shape[2:])[:count], *blocks)
+
+    def first_rows(*arrays: np.ndarray) -> np.ndarray:
+        return np.concatenate(arrays).reshape(-1, *arrays[0].shape[2:])[:count]
+
+    return jax.tree.map(first_rows, *blocks)
 
 
 def shown(task: Task, name: str, count: int) -> Shown:
+    """Returns those first sequences as a person sees them."""
     sequences: object = task.show(first(task, name, count))
     about = {"title": f"{name} sequences", "evaluator": "" if name == "train" else name}
     return dataclasses.replace(sequences, **about)  # type: ignore[type-var,return-value]
 
 
 def require_room(task: Task, count: int, setting: str) -> None:
+    """Refuses to draw more sequences than fit in memory. `setting` is what sets their `count`."""
     values = sum(array.size for array in jax.tree.leaves(probe(task, "train", 1)))
-    require_memory((count, values), _BYTES_PER_VALUE, f"Lower {setting} or their length.")
+    read = reading.conditions(task.reads)
+    sizes = [f"{key}={task.config[key]}" for key in _SIZE_SETTINGS if key in read]
+    remedy = f"Lower {', or '.join([*sizes, setting])}."
+    require_memory((count, values), _BYTES_PER_VALUE, remedy, f"Drawing {count:,} sequences")
 
 
 def _evaluator(task: Task, name: str, count: int) -> Batch:
     require(name != "train", "train is no evaluator.")
     _require_count(count)
-    require_room(task, count, f"the number of sequences, {count:,},")
+    is_own = count == task.config.eval_sequences
+    setting = f"eval_sequences={count}" if is_own else f"the number of sequences ({count:,})"
+    require_room(task, count, setting)
     entropy = [seed_of(task.config, "eval_seed"), _EVALUATION, zlib.crc32(str(name).encode())]
     return _draw(task, np.random.default_rng(entropy), name, count)
 

@@ -3,6 +3,7 @@
 import importlib.metadata
 import importlib.resources
 import pathlib
+import shutil
 import sys
 import warnings
 
@@ -28,9 +29,22 @@ resnet = f"train {PAIRS} --config.model.encoder=resnet --config.model.layers=1 -
 run(resnet)
 run(f"{resnet} --config.steps=6")
 run(f"train --config=markov {SHORT} --workdir=markov")
-run(f"sweep {PAIRS} --grid=data.p_bursty=0,1 --seeds=1 --parallel=1 --workdir=sweep")
+run(
+    f"sweep {PAIRS} --grid=optimizer.weight_decay=1,2 --seeds=1 --parallel=1 --stack=2 --workdir=sweep"
+)
 run("report --workdir=sweep")
 run("export --workdir=resnet --output=resnet.npz")
+
+# This run was recorded under the oldest JAX.
+shutil.copytree(pathlib.Path(__file__).parents[1] / "fixtures/format4", "recorded")
+run("train --config=recorded/config.json --config.steps=6 --workdir=recorded")
+assert not any("_until_" in key for key in emergent_icl.table("recorded"))
+try:
+    emergent_icl.load("markov").logits([0, 1], hooks={"tokens": lambda x: x.at[:, 2].set(0)})
+except emergent_icl.UserError as error:
+    assert "out of range" in str(error)
+else:
+    raise AssertionError("An index out of range was accepted.")
 
 assert emergent_icl.load("resnet").steps[-1] == 6
 for name in ("resnet.npz", "markov"):
@@ -38,7 +52,7 @@ for name in ("resnet.npz", "markov"):
     recorded, scored = emergent_icl.table(name).iloc[-1], loaded.evaluate()
     losses = [key for key in scored if key.endswith("/loss")]
     assert losses and all(abs(scored[key] - recorded[key]) < 1e-3 for key in losses), name
-assert "p_bursty" in pathlib.Path("sweep/report/index.html").read_text(encoding="utf-8")
+assert "weight_decay" in pathlib.Path("sweep/report/index.html").read_text(encoding="utf-8")
 assert emergent_icl.pretrained("paper").step > 0
 print(
     f"The wheel works on Python {sys.version.split()[0]}, JAX {importlib.metadata.version('jax')}."
