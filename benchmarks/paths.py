@@ -16,8 +16,8 @@ from PIL import Image
 
 import emergent_icl
 from benchmarks import processes
+from benchmarks.cases import Case
 from benchmarks.processes import HERE
-from benchmarks.steps import Case
 
 _LEAST = {"recall": 16}
 _PYTHON = "import emergent_icl as e; run = e.load('run'); run.evaluate(); run.evaluate()"
@@ -27,7 +27,7 @@ SWEEPS["rates"] = grid({"optimizer.learning_rate": (1e-4, 1e-3)})
 """
 
 
-def run(arguments: Sequence[str], folder: str, **where: Any) -> tuple[float, float]:
+def run(arguments: Sequence[str], folder: str, cores: int, **where: Any) -> tuple[float, float]:
     """Runs Python in `folder`, and returns its seconds and its peak gigabytes."""
     with tempfile.TemporaryFile("w+") as log:
         began = time.perf_counter()
@@ -37,8 +37,7 @@ def run(arguments: Sequence[str], folder: str, **where: Any) -> tuple[float, flo
         if process.returncode:
             log.seek(0)
             raise SystemExit(f"{' '.join(arguments)} failed:\n{log.read()}")
-    alone = where["env"]["PJRT_NPROC"] == "1"  # As in `turns`.
-    seconds = usage.ru_utime + usage.ru_stime if alone else time.perf_counter() - began
+    seconds = usage.ru_utime + usage.ru_stime if cores == 1 else time.perf_counter() - began
     return seconds, usage.ru_maxrss * 1024 / 1e9
 
 
@@ -53,7 +52,7 @@ def table(
             for code, checkout in {"This": str(HERE), "Against": against}.items():
                 if checkout and pathlib.Path(checkout, f"configs/{case.config}.py").exists():
                     where = processes.on(cores, pathlib.Path(checkout))
-                    seconds, peaks = zip(*_paths(case.config, changes, steps, where))
+                    seconds, peaks = zip(*_paths(case.config, changes, steps, cores, where))
                     cells = [f"{value:,.1f}" for value in (*seconds, max(peaks))]
                     processes.row(name, f"`{key}={changes[key]}`", code, *cells)
 
@@ -70,20 +69,26 @@ def _sized(case: Case, factor: float) -> tuple[str, dict[str, Any]]:
     return key, changes
 
 
-def _paths(config: str, changes: dict[str, Any], steps: int, where: Any) -> list[Any]:
+def _paths(config: str, changes: dict[str, Any], steps: int, cores: int, where: Any) -> list[Any]:
     with tempfile.TemporaryDirectory() as folder:
         pathlib.Path(folder, "rates.py").write_text(_SWEEP)
-        flags = [f"--config.{k}={v}" for k, v in (changes | processes.data(config, folder)).items()]
-        product, flags = ["-m", "emergent_icl"], [f"--config={config}", *flags]
+        changes = processes.invented_data(config, folder) | changes
+        flags = [f"--config={config}", *(f"--config.{k}={v}" for k, v in changes.items())]
+        product = ["-m", "emergent_icl"]
         sweep = [*product, "sweep", "--plugin=rates.py", "--sweep=rates", "--seeds=1"]
-        run([*product, "train", *flags, "--config.steps=1", "--workdir=first"], folder, **where)
+        run(
+            [*product, "train", *flags, "--config.steps=1", "--workdir=first"],
+            folder,
+            cores,
+            **where,
+        )
         commands = [
             [*product, "train", *flags, f"--config.steps={steps}", "--workdir=run"],
             [*sweep, *flags, f"--config.steps={steps}", "--workdir=sweep"],
             [*product, "evaluate", "--workdir=run"],
             ["-c", _PYTHON],
         ]
-        return [run(command, folder, **where) for command in commands]
+        return [run(command, folder, cores, **where) for command in commands]
 
 
 def loading(cores: int) -> None:
@@ -96,7 +101,7 @@ def loading(cores: int) -> None:
             _write_pictures(pathlib.Path(folder, "pictures.zip"), count)
             where = processes.on(cores)
             where["env"]["EMERGENT_ICL_CACHE"] = folder
-            seconds, peak = run(["-c", script], folder, **where)
+            seconds, peak = run(["-c", script], folder, cores, **where)
         processes.row(f"{count:,}", f"{seconds:.1f}", f"{peak:.2f}")
 
 
