@@ -2,8 +2,10 @@
 
 The runs are real ones, as the paper's sweeps make them: three seeds of each burstiness, through the
 sweep's worker and the training loop. Only the compiled step is replaced, by one that counts and
-does nothing else. So the step is never compiled, and evaluators are small, since the CPU stands in
-for the accelerator there. Data and compiled programs are in their caches.
+does nothing else, so the real one is never compiled. Data and programs are in their caches.
+
+The CPU stands in for the accelerator, so evaluators have only 32 sequences. What XLA's own threads
+do is the device's work. It is shown apart, but it does slow the rate by the clock.
 """
 
 import argparse
@@ -12,6 +14,7 @@ import contextlib
 import dataclasses
 import math
 import os
+import pathlib
 import tempfile
 import threading
 import time
@@ -21,6 +24,7 @@ from unittest import mock
 
 import jax
 import numpy as np
+import psutil
 from ml_collections import ConfigDict
 
 from benchmarks import processes
@@ -97,11 +101,13 @@ class Cost(NamedTuple):
     Attributes:
       parts: CPU seconds, by part.
       loop_seconds: The CPU seconds of the loop's own thread, which more cores cannot share.
+      device_seconds: The CPU seconds of XLA's threads, which are in no part.
       wall_seconds: By the clock.
     """
 
     parts: dict[str, float]
     loop_seconds: float
+    device_seconds: float
     wall_seconds: float
 
 
@@ -133,9 +139,10 @@ def measure(runs: Sequence[ConfigDict], size: int, resources: Resources) -> Cost
         began = _clocks()
         for first in range(0, len(jobs), size):
             worker.train(jobs[first : first + size], False, report)
-        total, loop_seconds, wall_seconds = (_clocks() - began) / len(runs)
+        total, loop_seconds, device_seconds, wall_seconds = (_clocks() - began) / len(runs)
     parts = {part: meter.seconds[part] / len(runs) for part in _PARTS}
-    return Cost(parts | {"The rest": total - sum(parts.values())}, loop_seconds, wall_seconds)
+    parts["The rest"] = total - device_seconds - sum(parts.values())
+    return Cost(parts, loop_seconds, device_seconds, wall_seconds)
 
 
 def _count_steps(step: Step, state: State, constants: Constants, block: Batch, call: Call) -> State:
@@ -143,7 +150,17 @@ def _count_steps(step: Step, state: State, constants: Constants, block: Batch, c
 
 
 def _clocks() -> np.ndarray:
-    return np.array([time.process_time(), time.thread_time(), time.perf_counter()])
+    return np.array([time.process_time(), time.thread_time(), _xla_time(), time.perf_counter()])
+
+
+def _xla_time() -> float:
+    """Returns the CPU seconds so far of the threads that run compiled programs."""
+    seconds = 0.0
+    for thread in psutil.Process().threads():
+        with contextlib.suppress(OSError):  # It has just ended.
+            if "XLA" in pathlib.Path(f"/proc/self/task/{thread.id}/comm").read_text():
+                seconds += thread.user_time + thread.system_time
+    return seconds
 
 
 def main() -> None:
@@ -152,17 +169,18 @@ def main() -> None:
     parser.add_argument("--stacks", default="1,4,16,64", help="how many runs share a program")
     parser.add_argument("--steps", type=int, help="of each run; by default the sweep's")
     given = parser.parse_args()
-    # The CPU's work as a device is then done in the thread that asks for it, and so in its part.
-    os.environ["PJRT_NPROC"] = "1"
+    os.environ["PJRT_NPROC"] = "1"  # Or XLA's threads would spend CPU time on waiting.
     jax.config.update("jax_platforms", "cpu")
-    jax.config.update("jax_cpu_enable_async_dispatch", False)
     pipeline.tensorflow()  # As a sweep has, after its first minute.
     resources = Resources(Devices.each()[0])
     measure(sweep_runs(given.config, 1, {"steps": _WARM_UP_STEPS}), 1, resources)
 
-    print("CPU seconds of each run. Steps a second are of all the runs together, by the clock.\n")
-    columns = ("In all", "In the loop's thread", *_PARTS, "The rest", "Largest part")
-    processes.header("Stack", "Steps a second", *columns)
+    print(
+        "Steps a second are of all the runs together: by the clock, and at most, if the loop's "
+        "thread never waited. The other columns are each run's CPU seconds.\n"
+    )
+    columns = ("Host", "Its loop's thread", *_PARTS, "The rest", "Device", "Largest part")
+    processes.header("Stack", "Steps a second", "At most", *columns)
     changes = {"steps": given.steps} if given.steps else {}
     for size in map(int, given.stacks.split(",")):
         runs = sweep_runs(given.config, size * math.ceil(_SEEDS / size), changes)
@@ -171,7 +189,8 @@ def main() -> None:
         processes.row(
             f"{size}",
             f"{runs[0].steps / cost.wall_seconds:,.0f}",
-            *(f"{value:.2f}" for value in seconds),
+            f"{runs[0].steps / cost.loop_seconds:,.0f}",
+            *(f"{value:.2f}" for value in (*seconds, cost.device_seconds)),
             max(cost.parts, key=cost.parts.__getitem__),
         )
 
