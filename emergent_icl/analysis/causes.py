@@ -3,138 +3,193 @@
 Shapes: B sequences, H heads, S tokens, K width of a head, D width.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pandas as pd
 import tqdm.auto
+from jax.typing import ArrayLike
 
 from emergent_icl.analysis.heads import layers
+from emergent_icl.analysis.probes import Choice, Probe
 from emergent_icl.errors import naming_users_code, require
 from emergent_icl.models.layers import Mode
-from emergent_icl.models.network import Weights
+from emergent_icl.models.network import ENCODER, Weights
 from emergent_icl.models.ops import EPSILON
 from emergent_icl.tasks import indices
 from emergent_icl.tasks.batch import LAST, Batch, Targets
 from emergent_icl.tasks.forward import Model, Pass
+from emergent_icl.tasks.hooks import Hook
 
-Metric = Callable[[jax.Array], Any]  # Of outputs shaped as `Run.logits` gives them.
-_AXES = ("layer", "head", "token")
+Metric = Callable[[jax.Array], ArrayLike]  # Of outputs that are shaped as `Run.logits` gives them.
+
+_OUTSIDE_LAYERS = ("items", "tokens", "final", "logits")
+_ONLY_IF_NAMED = ("query_input", "key_input", "value_input")
 
 
 def patch(
-    model: Model,
+    probe: Probe,
     weights: Weights,
     step: int,
-    kept: Mapping[str, np.ndarray],
-    source: Batch,
-    target: Batch,
+    batches: Sequence[Batch],
+    activation: str,
     by: Sequence[str],
     metric: Metric | None,
 ) -> pd.DataFrame:
-    """Runs `target` once for each cell of `by`, with the activations `kept` from `source` there."""
-    shape = next(iter(kept.values())).shape
-    sizes = {"layer": len(kept), "head": shape[1] if len(shape) == 4 else 0, "token": shape[-2]}
-    possible = [axis for axis in _AXES if sizes[axis]]
-    require(set(by) <= set(possible), f"by={tuple(by)} must name some of: {', '.join(possible)}.")
+    """Does the work of `Run.patch`. The `batches` are its source and its target."""
+    model = probe.model
+    shapes = [jax.tree.map(np.shape, batch) for batch in batches]
+    require(shapes[0] == shapes[1], "The source and the target must have the same shapes.")
+    kept = probe.collect(weights, step, batches[0], _choice(model, activation), None)
+    require(
+        kept,
+        f"patch takes an activation's name, or what follows layerN/ in one, not {activation!r}.",
+    )
+    names = list(kept)
+    shape = kept[names[0]].shape
+    axes = _axes(names[0], len(shape))
+    sizes = {"layer": len(names)} | {name: shape[axis] for name, axis in axes.items()}
+    require(set(by) <= set(sizes), f"by={tuple(by)} must name some of: {', '.join(sizes)}.")
+    source, target = probe.scorer.encoded(weights, batches, names)
     wanted = model.task.targets(source, training=False)
 
     @indices.jit_with_checks
-    def score(weights: Weights, batch: Batch, kept: Any, cell: Mapping[str, Any]) -> jax.Array:
-        def hook(place: int, name: str) -> Any:
-            where = cell["layer"][place] & cell["token"][:, None]
-            where = where & cell["head"][:, None, None] if sizes["head"] else where
-            return lambda x: jnp.where(where, kept[name], x)
+    def score(
+        weights: Weights, batch: Batch, kept: Mapping[str, jax.Array], masks: Mapping[str, jax.Array]
+    ) -> jax.Array:
+        def hook(layer: int, x: jax.Array) -> jax.Array:
+            is_patched = masks["layer"][layer]
+            for name, axis in axes.items():
+                is_patched &= jnp.expand_dims(masks[name], np.delete(range(x.ndim), axis).tolist())
+            return jnp.where(is_patched, kept[names[layer]], x)
 
-        hooks = {name: hook(place, name) for place, name in enumerate(names)}
-        done = model(weights, batch, step, Mode(), hooks)
+        hooks = {name: functools.partial(hook, layer) for layer, name in enumerate(names)}
+        result = model(weights, batch, step, Mode(), hooks)
         if metric:
-            return _measured(metric, done._replace(targets=wanted))
-        return _mean(model.task.loss(done.outputs, wanted.values), wanted)
+            return _measured(metric, result._replace(targets=wanted))
+        return _mean(model.task.loss(result.outputs, wanted.values), wanted)
 
-    def masks(chosen: Mapping[str, int]) -> dict[str, np.ndarray]:
-        every = {axis: np.ones(size, bool) for axis, size in sizes.items()}
-        return every | {axis: np.arange(sizes[axis]) == at for axis, at in chosen.items()}
+    def masks(part: Mapping[str, int]) -> dict[str, np.ndarray]:
+        """Marks one place along each axis that `part` names, and every place along the others."""
+        every = {name: np.ones(size, bool) for name, size in sizes.items()}
+        return every | {name: np.arange(sizes[name]) == place for name, place in part.items()}
 
-    names, axes = list(kept), [axis for axis in _AXES if axis in by]
-    weights, target, kept = jax.device_put((weights, target, dict(kept)))
-    clean, corrupt = (score(weights, b, kept, masks({"layer": -1})) for b in (source, target))
-    cells = [dict(zip(axes, at)) for at in itertools.product(*(range(sizes[a]) for a in axes))]
-    shown = tqdm.auto.tqdm(cells, "Patching", leave=False, disable=None)
-    table = pd.DataFrame(cells, index=range(len(cells)))
-    table["metric"] = [float(score(weights, target, kept, masks(cell))) for cell in shown]
-    require(clean != corrupt, "The source and the target score alike, so nothing can be recovered.")
-    table["recovered"] = (table["metric"] - float(corrupt)) / float(clean - corrupt)
-    return table.assign(layer=np.take(layers(names), table["layer"])) if "layer" in by else table
+    weights, target, kept = jax.device_put((weights, target, kept))
+    nothing = masks({"layer": -1})
+    of_source = float(score(weights, source, kept, nothing))
+    of_target = float(score(weights, target, kept, nothing))
+    require(
+        of_source != of_target,
+        "The source and the target score alike, so nothing can be recovered.",
+    )
+    columns = [name for name in sizes if name in by]
+    grid = itertools.product(*(range(sizes[name]) for name in columns))
+    parts = [dict(zip(columns, places)) for places in grid]
+    progress = tqdm.auto.tqdm(parts, "Patching", leave=False, disable=None)
+    table = pd.DataFrame(parts, index=range(len(parts)))
+    table["metric"] = [float(score(weights, target, kept, masks(part))) for part in progress]
+    table["recovered"] = (table["metric"] - of_target) / (of_source - of_target)
+    if "layer" in by:
+        table["layer"] = np.take(layers(names), table["layer"])
+    return table
 
 
 def attribute(
     model: Model, weights: Weights, step: int, batch: Batch, metric: Metric | None
 ) -> pd.DataFrame:
-    """Splits a linear function of the outputs among all that adds to the residual stream."""
-    params, config = weights.params, model.task.config
-    numbers = range(config.model.layers)
+    """Does the work of `Run.attribute`."""
+    params = weights.params
+    config = model.task.config
+    layer_numbers = range(config.model.layers)
     require(
-        all(f"layer{layer}/output" in params for layer in numbers),
+        all(f"layer{layer}/output" in params for layer in layer_numbers),
         f"Attribution needs a transformer, and this run's core is {config.model.core}.",
     )
 
-    def value(final: Any) -> tuple[jax.Array, Any]:
-        hooks = {"layer0/query_input": lambda x: x, "final": final}
-        done = model(weights, batch, step, Mode(), hooks)
-        return _measured(metric, done) if metric else _right_output(done), done.view.activations
+    def value(on_final: Hook) -> tuple[jax.Array, dict[str, jax.Array]]:
+        """Returns what is split, and the activations, under a hook on the final states."""
+        hooks = {"layer0/query_input": lambda x: x, "final": on_final}
+        result = model(weights, batch, step, Mode(), hooks)
+        measured = _measured(metric, result) if metric else _right_output(result)
+        return measured, result.view.activations
 
     @indices.jit_with_checks
-    def shares() -> tuple[Any, Any]:
+    def split() -> tuple[jax.Array, jax.Array]:
         total, seen = value(lambda x: x)
-        # The read-out is affine, so its value at 0 and its slope are all there is to it.
-        blank = jnp.zeros_like(seen["final"])
-        (constant, _), slope = jax.value_and_grad(lambda f: value(lambda _: f), has_aux=True)(blank)
-        if config.model.norms:  # Each part is scaled as the whole was.
-            norm, whole = params["final_norm"], seen[f"layer{numbers[-1]}/output"]
+        # The read-out is affine, so its value at 0 and its slope describe it completely.
+        read_out = jax.value_and_grad(lambda final: value(lambda _: final), has_aux=True)
+        (constant, _), slope = read_out(jnp.zeros_like(seen["final"]))
+        if config.model.norms:  # Take the slope back through the norm, at the whole's real scale.
+            norm = params["final_norm"]
+            whole = seen[f"layer{layer_numbers[-1]}/output"]
             constant += (slope * norm["offset"]).sum()
             slope *= norm["scale"] * jax.lax.rsqrt(whole.var(-1, keepdims=True) + EPSILON)
             slope -= slope.mean(-1, keepdims=True)
         parts = [(slope * seen["layer0/query_input"]).sum()]
-        for layer in numbers:
-            heads, out = seen[f"layer{layer}/heads"], params[f"layer{layer}/output"]
-            writes = out["weight"].reshape(heads.shape[1], heads.shape[3], -1)
-            parts += [*jnp.einsum("bhsk,hkd,bsd->h", heads, writes, slope)]
-            constant += (slope * out.get("bias", 0)).sum()
+        for layer in layer_numbers:
+            heads = seen[f"layer{layer}/heads"]
+            output = params[f"layer{layer}/output"]
+            by_head = output["weight"].reshape(heads.shape[1], heads.shape[3], -1)
+            parts += [*jnp.einsum("bhsk,hkd,bsd->h", heads, by_head, slope)]
+            constant += (slope * output.get("bias", 0)).sum()
             if mlp := params.get(f"layer{layer}/mlp_out"):
                 added = seen[f"layer{layer}/mlp"] @ mlp["weight"] + mlp.get("bias", 0)
                 parts.append((slope * added).sum())
         return total, jnp.stack([*parts, constant])
 
-    rows: list[tuple[str, Any, Any]] = [("embedding", None, None)]
-    for layer in numbers:
-        rows += [("head", layer, head) for head in range(config.model.heads)]
-        rows += [] if config.model.attention_only else [("mlp", layer, None)]
-    total, parts = jax.device_get(shares())
+    total, parts = jax.device_get(split())
     require(
         abs(parts.sum() - total) <= 1e-2 * np.abs(parts).sum(),
         f"The parts add up to {parts.sum():.4g}, not to {total:.4g}. Attribution needs a linear "
         "metric and read-out, and no hook on the residual stream.",
     )
-    table = pd.DataFrame([*rows, ("biases", None, None)], columns=["part", "layer", "head"])
+    rows: list[tuple[str, int | None, int | None]] = [("embedding", None, None)]
+    for layer in layer_numbers:
+        rows += [("head", layer, head) for head in range(config.model.heads)]
+        if not config.model.attention_only:
+            rows.append(("mlp", layer, None))
+    rows.append(("biases", None, None))
+    table = pd.DataFrame(rows, columns=["part", "layer", "head"])
     return table.astype({"layer": "Int64", "head": "Int64"}).assign(attribution=parts)
 
 
-def _measured(metric: Metric, done: Pass) -> jax.Array:
-    """A value for each prediction counts where the task scores that."""
+def _choice(model: Model, activation: str) -> Choice:
+    """Returns the activations that an argument of `Run.patch` stands for."""
+    if activation in _OUTSIDE_LAYERS or "/" in activation:
+        return Choice((activation,))
+    if activation in _ONLY_IF_NAMED:
+        count = model.task.config.model.layers
+        return Choice(tuple(f"layer{layer}/{activation}" for layer in range(count)))
+    return Choice(suffix=f"/{activation}")
+
+
+def _axes(name: str, rank: int) -> dict[str, int]:
+    """Returns the axes by which an activation of so many dimensions can be patched."""
+    if name == "items" or name.startswith(ENCODER):
+        return {"item": 1}
+    if rank == 4:
+        return {"head": 1, "token": 2}
+    return {"token": 1} if rank == 3 else {}
+
+
+def _measured(metric: Metric, result: Pass) -> jax.Array:
+    """Returns a metric's mean. If it has a value for each prediction, only scored ones count."""
+    targets = result.targets
+    logits = result.outputs[:, 0] if targets.places == LAST else result.outputs
     with naming_users_code(), indices.checked("The metric"):
-        values = metric(done.outputs[:, 0] if done.targets.places == LAST else done.outputs)
-    each = jnp.shape(values) == done.targets.weights.shape and done.targets.weights.shape[1] > 1
-    return _mean(values, done.targets) if each else jnp.mean(values)
+        values = jnp.asarray(metric(logits))
+    is_by_prediction = values.shape == targets.weights.shape and values.shape[1] > 1
+    return _mean(values, targets) if is_by_prediction else jnp.mean(values)
 
 
-def _right_output(done: Pass) -> jax.Array:
-    """The logit of each target, or where targets are numbers, the output times the target."""
-    outputs, targets = done.outputs, done.targets
+def _right_output(result: Pass) -> jax.Array:
+    """Returns the mean logit of the targets, or where those are numbers, output times target."""
+    outputs = result.outputs
+    targets = result.targets
     if outputs.ndim > targets.values.ndim:
         outputs = jnp.take_along_axis(outputs, targets.values[..., None], -1)
     else:

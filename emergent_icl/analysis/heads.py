@@ -8,15 +8,16 @@ import jax.numpy as jnp
 import numpy as np
 
 from emergent_icl.errors import require
-from emergent_icl.tasks.hooks import Hooks
+from emergent_icl.tasks.hooks import Hook, Hooks
 
 Head = tuple[int, int]  # (layer, head), each from 0.
 
 
 def layers(names: Iterable[str]) -> list[int]:
-    """Returns the N of each `layerN/...`, or for other names their places."""
-    found = [re.match(r"layer(\d+)/", name) for name in names]
-    return [int(match[1]) if match and all(found) else place for place, match in enumerate(found)]
+    """Returns the N of each `layerN/...`. If a core names them otherwise, they count from 0."""
+    matches = [re.match(r"layer(\d+)/", name) for name in names]
+    numbers = [int(match[1]) for match in matches if match]
+    return numbers if len(numbers) == len(matches) else list(range(len(matches)))
 
 
 def patterns(
@@ -34,15 +35,16 @@ def ablation(heads: Iterable[Head], outputs: Mapping[str, np.ndarray]) -> Hooks:
     """Returns hooks that put, in place of each head's output, its mean in `outputs`."""
     names = dict(zip(layers(outputs), outputs))
     count = min(output.shape[1] for output in outputs.values())
-    chosen: dict[str, np.ndarray] = {}
-    for head in _checked(heads, list(names), count, "ablate"):
-        name = names[head[0]]
-        chosen.setdefault(name, np.zeros((outputs[name].shape[1], 1, 1), bool))[head[1]] = True
-    means = {name: outputs[name].mean(0) for name in chosen}
-    return {
-        name: lambda x, where=where, mean=means[name]: jnp.where(where, mean, x)
-        for name, where in chosen.items()
-    }
+    masks: dict[str, np.ndarray] = {}  # For each layer's activation, [head, 1, 1].
+    for layer, head in _checked(heads, list(names), count, "ablate"):
+        name = names[layer]
+        mask = masks.setdefault(name, np.zeros((outputs[name].shape[1], 1, 1), bool))
+        mask[head] = True
+    return {name: _replacing(mask, outputs[name].mean(0)) for name, mask in masks.items()}
+
+
+def _replacing(mask: np.ndarray, mean: np.ndarray) -> Hook:
+    return lambda x: jnp.where(mask, mean, x)
 
 
 def _checked(heads: Iterable[Head], numbers: list[int], count: int, argument: str) -> list[Head]:

@@ -47,8 +47,8 @@ def heat_map(table: pd.DataFrame) -> plots.Figure:
         titles = {"recovered": "Share recovered"}
     else:
         titles = _titles(table)
-    dimensions = [name for name in ("layer", "head", "token") if name in table]
-    require(dimensions, "A heat map needs a table by layer, head or token.")
+    dimensions = [name for name in ("layer", "head", "token", "item") if name in table]
+    require(dimensions, "A heat map needs a table by layer, head, token or item.")
     *down, across = dimensions
     rows = table[down].astype(str).agg(".".join, axis=1) if down else np.full(len(table), "")
     grids = table.assign(row=rows).pivot_table(list(titles), "row", across, sort=False)

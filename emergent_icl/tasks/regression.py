@@ -16,8 +16,10 @@ from emergent_icl.models import ends
 from emergent_icl.models.layers import Mode
 from emergent_icl.settings import If
 from emergent_icl.storage.memory import require_memory
+from emergent_icl.tasks import own_arrays
 from emergent_icl.tasks.batch import LAST, Batch, Targets
 from emergent_icl.tasks.measures import LOSS, Measure
+from emergent_icl.tasks.shown import Shown
 from emergent_icl.tasks.task import Task
 
 _POOLED = If("data.tasks above 0", lambda config: config.data.tasks)
@@ -178,6 +180,19 @@ class Regression(Task):
         x = rng.normal(size=(count, data.context_length + 1, data.dimensions))
         y = np.einsum("ntk,nk->nt", x, weights) + rng.normal(0, data.noise, x.shape[:2])
         return Batch(x=x, y=y, rank=rank)
+
+    def prompt(self, *given: object) -> Shown:
+        shown = super().prompt(*given)
+        batch = own_arrays.checked(shown.batch, ("x", "y"))
+        require(
+            batch.y.ndim == 2 and batch.y.size,
+            f"`y` must have shape [sequence, point], not {list(batch.y.shape)}.",
+        )
+        shape = (*batch.y.shape, self.data.dimensions)
+        own_arrays.require_shape("x", batch.x, shape, "sequence, point, dimension")
+        own_arrays.require_finite("x", batch.x)
+        own_arrays.require_finite("y", batch.y)
+        return shown
 
     def targets(self, batch: Batch, training: bool) -> Targets:
         y = batch.y[:, -1:] if self.places == LAST else batch.y

@@ -4,6 +4,7 @@ Shapes: B sequences, S tokens in each, R predictions, D width.
 """
 
 import abc
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Collection, Mapping, Sequence
@@ -18,6 +19,7 @@ from emergent_icl.data.memo import Memo
 from emergent_icl.errors import choose, require
 from emergent_icl.models.layers import Mode
 from emergent_icl.settings.reading import Reads
+from emergent_icl.tasks import own_arrays
 from emergent_icl.tasks.batch import EVERY, Batch, Score, Targets
 from emergent_icl.tasks.measures import Measure
 from emergent_icl.tasks.shown import Arrays, Shown
@@ -156,10 +158,15 @@ class Task(abc.ABC):
         return Arrays(batch)
 
     def prompt(self, *given: Any) -> Shown:
-        """Turns the arguments of a loaded run's method, such as `logits`, into sequences."""
+        """Turns the arguments of a loaded run's method, such as `logits`, into sequences.
+
+        A task may check here that its model can read them. `tasks.own_arrays` has the checks.
+        """
         require(
             len(given) == 1 and isinstance(given[0], Shown), "Give the result of run.sample(...)."
         )
+        if isinstance(given[0], Arrays):
+            return dataclasses.replace(given[0], batch=own_arrays.checked(given[0].batch))
         return given[0]
 
     # The data.

@@ -14,6 +14,7 @@ from numpy.typing import ArrayLike
 from emergent_icl import plots
 from emergent_icl.data import corpus
 from emergent_icl.errors import log, require
+from emergent_icl.tasks import own_arrays
 from emergent_icl.tasks.batch import Batch, random_keys
 from emergent_icl.tasks.shown import MOST_DRAWN, Shown, previous_token
 from emergent_icl.tasks.task import Facts
@@ -53,7 +54,8 @@ class TokenSamples(Shown):
         return bool(self.batch.scored.any() and not self.batch.scored[:, :-1].all())
 
     def require_targets(self) -> None:
-        require(self.batch.scored.any(), "These have no token to predict.")
+        scored = self.batch.scored
+        require(own_arrays.is_traced(scored) or scored.any(), "These have no token to predict.")
 
     def text(self, token: int) -> str:
         """Returns a token as a picture writes it, with spaces and control characters visible."""
@@ -151,11 +153,10 @@ def prompt(config: ConfigDict, facts: Facts, given: TokenSamples | str | ArrayLi
     names = facts.get("names", ())
     size = facts["num_labels"]
     if isinstance(given, TokenSamples):
-        require(
-            0 <= given.tokens.min() <= given.tokens.max() < size,
-            f"The tokens that the model is shown must be from 0 to {size - 1}.",
-        )
-        return given
+        return dataclasses.replace(given, batch=_checked(given.batch, size))
+    require(
+        not isinstance(given, Shown), f"These sequences are not of task={config.task}, but another."
+    )
     if isinstance(given, str):
         require(names, f"task={config.task} has no text. Give its tokens as numbers.")
         given = _tokenize(given, names, config.data)
@@ -177,6 +178,32 @@ def prompt(config: ConfigDict, facts: Facts, given: TokenSamples | str | ArrayLi
         keys=random_keys(np.random.default_rng(0), count),
     )
     return TokenSamples(batch, names, "prompt")
+
+
+def _checked(given: Batch, size: int) -> Batch:
+    """Checks a user's batch against a vocabulary of `size` tokens."""
+    batch = own_arrays.checked(given, ("tokens", "targets", "scored", "rank"))
+    shape = batch.tokens.shape
+    require(
+        len(shape) == 2 and shape[1], f"`tokens` must have shape [sequence, token], not {[*shape]}."
+    )
+    own_arrays.require_shape("targets", batch.targets, shape, "sequence, token")
+    own_arrays.require_shape("scored", batch.scored, shape, "sequence, token")
+    own_arrays.require_shape("rank", batch.rank, shape[:1], "sequence")
+    own_arrays.require_indices("tokens", batch.tokens, size)
+    own_arrays.require_indices("targets", batch.targets, size)
+    require(batch.scored.dtype == bool, f"`scored` must be booleans, not {batch.scored.dtype}.")
+    truth = getattr(batch, "truth", None)
+    if truth is not None:
+        own_arrays.require_shape("truth", truth, (shape[0], size), "sequence, vocabulary")
+        require(
+            own_arrays.is_traced(truth)
+            or (truth.min() >= 0 and np.allclose(truth.sum(1), 1, atol=1e-4)),
+            "Each row of `truth` must be probabilities that add up to 1.",
+        )
+    # In a narrower or unsigned type, arithmetic on tokens could wrap around.
+    tokens = batch.tokens.astype(np.int32)
+    return batch.replace(tokens=tokens, targets=batch.targets.astype(np.int32), truth=truth)
 
 
 def _tokenize(text: str, names: Sequence[str], data: ConfigDict) -> list[int]:

@@ -3,6 +3,7 @@
 import math
 import os
 from collections.abc import Hashable, Sequence
+from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -12,12 +13,15 @@ from emergent_icl.data import drawings
 from emergent_icl.data.readers import pictures
 from emergent_icl.errors import UserError, log, require
 from emergent_icl.storage import files
+from emergent_icl.tasks import own_arrays
+from emergent_icl.tasks.own_arrays import is_traced
 from emergent_icl.tasks.pairs import redrawing
 from emergent_icl.tasks.pairs.samples import Samples
 from emergent_icl.tasks.task import Facts
 
 # A picture or the path of one, a vector, or the number of a symbol.
 Item = Image.Image | files.PathLike | ArrayLike
+_BRIGHTEST = 100  # Noise takes a pixel beyond 1, but only a scale of 0 to 255 takes it this far.
 
 
 def build(
@@ -71,18 +75,27 @@ def require_fit(facts: Facts, samples: Samples) -> None:
     shape = list(facts["item_shape"])
     symbols = facts["num_symbols"]
     labels = facts["num_labels"]
+    items = samples.items
     require(
         list(samples.items.shape[2:]) == shape,
         f"This model reads items of shape {shape}, not {list(samples.items.shape[2:])}.",
     )
-    require(
-        not symbols or (samples.items.min() >= 0 and samples.items.max() < symbols),
-        f"This model reads symbols from 0 to {symbols - 1}.",
-    )
-    require(
-        samples.labels[:, :-1].min() >= 0 and samples.labels.max() < labels,
-        f"This model's labels are from 0 to {labels - 1}.",
-    )
+    if symbols:
+        wanted = f"This model reads symbols from 0 to {symbols - 1}"
+        require(own_arrays.kind(items) == "integers", f"{wanted}, not {items.dtype}.")
+        require(is_traced(items) or (items.min() >= 0 and items.max() < symbols), f"{wanted}.")
+    own_arrays.require_finite("items", items)
+    if len(shape) == 3 and not is_traced(items):
+        require(
+            items.max() <= _BRIGHTEST,
+            f"Pictures are bytes, or floats with white at 1, and these floats reach {items.max()}.",
+        )
+    if not is_traced(samples.labels):
+        require(
+            samples.labels[:, :-1].min() >= 0
+            and -1 <= samples.labels.min() <= samples.labels.max() < labels,
+            f"This model's labels are from 0 to {labels - 1}. A query's may be -1, for unknown.",
+        )
 
 
 def _contexts(classes: list[int], length: int) -> list[list[int]]:
@@ -142,7 +155,7 @@ def _symbol(item: Item, count: int) -> int:
 
 
 def _vector(item: Item, shape: tuple[int, ...]) -> np.ndarray:
-    vector = np.asarray(item)
+    vector = own_arrays.as_array("context_images", cast(ArrayLike, item))
     require(
         vector.shape == shape and np.isfinite(vector).all(),
         f"This model reads vectors of {shape[0]} finite numbers, not shape {vector.shape}.",

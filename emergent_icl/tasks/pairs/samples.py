@@ -3,11 +3,11 @@
 import dataclasses
 from collections.abc import Mapping, Sequence
 
-import jax
 import numpy as np
 
 from emergent_icl import plots
 from emergent_icl.errors import require
+from emergent_icl.tasks import own_arrays
 from emergent_icl.tasks.batch import Batch, random_keys
 from emergent_icl.tasks.pairs import figures, head_scores
 from emergent_icl.tasks.shown import MOST_DRAWN, Shown
@@ -41,9 +41,9 @@ class Samples(Shown):
     drawn: Batch | None = dataclasses.field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        labels = np.asarray(self.labels)
-        classes = np.asarray(self.classes)
-        items = self.items if isinstance(self.items, jax.core.Tracer) else np.asarray(self.items)
+        labels = own_arrays.as_array("labels", self.labels)
+        classes = own_arrays.as_array("classes", self.classes)
+        items = own_arrays.as_array("items", self.items)
         require(
             labels.ndim == 2
             and items.shape[:2] == labels.shape == classes.shape
@@ -51,7 +51,12 @@ class Samples(Shown):
             "Samples need items [sequence, item, ...], and whole labels and classes [sequence, "
             f"item], not {list(items.shape)}, {list(labels.shape)} and {list(classes.shape)}.",
         )
+        require(
+            len(labels) and labels.shape[1] > 1,
+            "Samples need a sequence or more, each with an example or more and then the query.",
+        )
         if items.ndim == 5 and items.dtype.kind in "iu":  # Pictures, as bytes.
+            own_arrays.require_indices("items", items, 256)
             items = items / np.float32(255)
         for name, array in (("items", items), ("labels", labels), ("classes", classes)):
             object.__setattr__(self, name, array)
@@ -64,7 +69,8 @@ class Samples(Shown):
         if self.drawn is not None and np.array_equal(self.drawn.classes, classes):
             return self.drawn.replace(labels=labels, items=self.items)
         # A user's own items have no exemplar numbers, so each takes the first place that shows it.
-        same = numbered(self.items)
+        is_traced = own_arrays.is_traced(self.items)
+        same = np.indices(labels.shape)[1] if is_traced else numbered(self.items)
         exemplars = (same[:, :, None] == same[:, None]).argmax(-1).astype(np.int32)
         keys = random_keys(np.random.default_rng(0), len(labels))
         return Batch(
@@ -72,7 +78,10 @@ class Samples(Shown):
         )
 
     def require_targets(self) -> None:
-        require(self.labels.min() >= 0, "To be scored, every query needs its label, from 0.")
+        require(
+            own_arrays.is_traced(self.labels) or self.labels.min() >= 0,
+            "To be scored, every query needs its label, from 0.",
+        )
 
     def answer(self, logits: np.ndarray) -> dict[object, float]:
         """Averages each name's logit over a prompt's sequences, and normalises over the names."""
