@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from emergent_icl.errors import DivergedError, UserError
 
 if TYPE_CHECKING:
+    from emergent_icl.analysis.measuring import measure
     from emergent_icl.analysis.mechanism import heat_map
     from emergent_icl.analysis.report.frames import table
     from emergent_icl.analysis.report.plotting import plot
@@ -47,6 +48,7 @@ _HOMES = {
     "get_config": "training.configs",
     "heat_map": "analysis.mechanism",
     "load": "analysis.run",
+    "measure": "analysis.measuring",
     "plot": "analysis.report.plotting",
     "pretrained": "analysis.run",
     "table": "analysis.report.frames",

@@ -19,7 +19,7 @@ from tests import helpers
         ("--workdr=x", "no flag --workdr. Did you mean workdir?"),
         ("--noconfig.data.augmen", "no setting data.augmen. Did you mean data.augment?"),
         ("--config.steps 5 stray", "Unexpected argument stray"),
-        ("--config=quik", "neither a file nor one of: "),
+        ("--config=quik", "neither a file nor a shipped config"),
         ("--config.data.source=omniglot --config.data.path=nowhere", "nowhere does not exist"),
         ("--config.data.path=nowhere", "data.path=nowhere does nothing"),
         ("--config.data.source=mnist", "Choose from: omniglot"),

@@ -59,7 +59,10 @@ def patch(
 
     @indices.jit_with_checks
     def score(
-        weights: Weights, batch: Batch, kept: Mapping[str, jax.Array], masks: Mapping[str, jax.Array]
+        weights: Weights,
+        batch: Batch,
+        kept: Mapping[str, jax.Array],
+        masks: Mapping[str, jax.Array],
     ) -> jax.Array:
         def hook(layer: int, x: jax.Array) -> jax.Array:
             is_patched = masks["layer"][layer]

@@ -323,6 +323,33 @@ class Run:
             metrics["train/loss"] = recorded["train/loss"]
         return metrics | found
 
+    def chances(
+        self,
+        evaluators: str | Iterable[str] | None = None,
+        *,
+        sequences: int | None = None,
+        path: files.PathLike = "",
+        **data: object,
+    ) -> dict[str, float | None]:
+        """Computes the accuracy of the best guess that ignores the query.
+
+        Args:
+          evaluators: One name or several. By default the run's own.
+          sequences: As for `evaluate`.
+          path: Where the run's data is now. Later calls remember it.
+          **data: Test settings, as for `evaluate`.
+
+        Returns:
+          The level of chance by evaluator, which is None where the task has none.
+
+        Example:
+          run.chances("icl", ways=4)
+        """
+        changes = self._rebuilder.changes(path, data)
+        task = self._rebuilder.task(changes)
+        exams = self._exams(changes, evaluators, sequences)
+        return {exam.name: task.chance(exam.name, exam.batch) for exam in exams}
+
     def score(
         self,
         what: str | Shown = "",

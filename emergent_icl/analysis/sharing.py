@@ -7,6 +7,7 @@ from typing import TypeVar, cast
 
 import jax
 
+from emergent_icl.analysis import digests
 from emergent_icl.data.memo import Memo
 from emergent_icl.training import traces
 from emergent_icl.training.devices import Devices, Stores, Tree
@@ -101,7 +102,7 @@ def _sharing(
             return leaves
 
         trace = traces.Trace.of(flat_function, *as_traced(arguments))
-        numbers = tuple(map(traces._bytes, trace.numbers))
+        numbers = tuple(digests.as_bytes(number) for number in trace.numbers)
         traced, _ = traces.merge([trace])
         program = programs.get(
             (kind, trace.signature, numbers),

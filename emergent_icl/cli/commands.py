@@ -2,13 +2,12 @@
 
 import functools
 import json
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any, Literal
 
 from emergent_icl.cli.flags import REQUIRED, Command, Invocation
 from emergent_icl.errors import require
 
 if TYPE_CHECKING:
-    from emergent_icl.analysis.run import Run
     from emergent_icl.training.sweeps import Plan
 
 Flags = dict[str, tuple[object, str]]  # The default and the help of each flag.
@@ -36,17 +35,46 @@ def train(call: Invocation) -> None:
 
 
 def evaluate(call: Invocation) -> None:
-    """Score a checkpoint."""
+    """Score a checkpoint, or every checkpoint of a run, a sweep or a folder."""
+    from emergent_icl.analysis import rescoring, run
+
     given = call.flags
     names = [name.strip() for name in given.evaluators.split(",")] if given.evaluators else None
-    metrics = _load(call).evaluate(names, path=given.data_path)
-    print(json.dumps(metrics) if given.json else _table(metrics))
+    sequences = given.sequences if given["sequences"].present else None
+    data = _test_settings(given.data)
+    step = _step(given.step)
+    require(given.save or not given.replace, "--replace needs --save.")
+    if step != "all" and not given.save:
+        loaded = run.load(given.workdir, None if step == "latest" else step)
+        metrics = loaded.evaluate(names, sequences=sequences, path=given.data_path, **data)
+        print(json.dumps(metrics) if given.json else _table(metrics))
+        return
+
+    frame = rescoring.score(
+        given.workdir,
+        names,
+        step,
+        sequences=sequences,
+        data=data,
+        data_path=given.data_path,
+        save=given.save,
+        replace=given.replace,
+    )
+    if given.json:
+        for _, row in frame.iterrows():
+            print(json.dumps(row.dropna().to_dict()))
+    else:
+        print(frame.to_string(index=False, float_format="{:.3f}".format, na_rep=""))
 
 
 def export(call: Invocation) -> None:
     """Write a checkpoint's weights, with the run's config and metrics, as one file."""
-    _load(call).export(call.flags.output)
-    print(call.flags.output)
+    from emergent_icl.analysis import run
+
+    given = call.flags
+    loaded = run.load(given.workdir, None if given.step == -1 else given.step)
+    loaded.export(given.output, given.sources)
+    print(given.output)
 
 
 def sample(call: Invocation) -> None:
@@ -143,10 +171,30 @@ def sweep_plans(call: Invocation, workdir: str) -> list["Plan"]:
     ]
 
 
-def _load(call: Invocation) -> "Run":
-    from emergent_icl.analysis import run
+def _step(text: str) -> Literal["all", "latest"] | int:
+    """Reads the --step of `evaluate`."""
+    if text == "all":
+        return "all"
+    if text == "-1":
+        return "latest"
+    require(text.isdecimal(), f"--step={text} must be a step, -1 for the latest, or all.")
+    return int(text)
 
-    return run.load(call.flags.workdir, None if call.flags.step == -1 else call.flags.step)
+
+def _test_settings(given: list[str]) -> dict[str, Any]:
+    """Reads the --data flags of `evaluate`, into values by their names without `data.`."""
+    from emergent_icl import settings
+    from emergent_icl.settings import parsing
+
+    values = {}
+    for flag in given:
+        name, equals, text = flag.removeprefix("data.").partition("=")
+        require(equals, f"--data={flag} must be NAME=VALUE, such as ways=4.")
+        require(name != "path", "Give the data's path as --data_path.")
+        require(name not in values, f"--data names {name} twice.")
+        settings.require_setting(f"data.{name}")
+        values[name] = parsing.value_of(f"data.{name}", text)
+    return values
 
 
 def _hosts(call: Invocation) -> tuple[str, int, int] | None:
@@ -190,9 +238,11 @@ _CONFIG = {
     "config": (REQUIRED, "a shipped config, a Python file with get_config(), or a config.json"),
     **_PLUGIN,
 }
-_SAVED = {
+_EXPORT = {
     "workdir": (REQUIRED, "a run directory, an exported file or pretrained:paper"),
     "step": (-1, "the checkpoint; -1 for the latest, and 0 for the initial weights"),
+    "output": (REQUIRED, "an .npz file"),
+    "sources": (False, "include the text of your own files, which may hold keys"),
 }
 _CLUSTER: Flags = {
     "distributed": (False, "work with the other hosts of a Cloud TPU pod or Slurm job"),
@@ -200,10 +250,19 @@ _CLUSTER: Flags = {
     "num_processes": (0, "how many processes the cluster has"),
     "process_id": (-1, "which of them this is, from 0"),
 }
-_EVALUATE = {
-    "json": (False, "print one JSON object in place of a table"),
+_EVALUATE: Flags = {
+    "workdir": (
+        REQUIRED,
+        "a run, an exported file or pretrained:paper; with --step=all or --save, any folder",
+    ),
+    "step": ("-1", "the checkpoint; -1 for the latest, 0 for the initial weights, or all"),
     "evaluators": ("", "names, separated by commas; by default the run's own"),
+    "sequences": (0, "how many for each evaluator; by default the run's eval_sequences"),
+    "data": ([], "a test setting, such as ways=4; repeat it for several"),
     "data_path": ("", "where the run's data is now, if it has moved"),
+    "save": (False, "keep the results with each run, for table, plot and report"),
+    "replace": (False, "replace saved results of the same names that were computed otherwise"),
+    "json": (False, "print a JSON object for each checkpoint, in place of a table"),
 }
 _SAMPLE = {
     "sequences": ("train", "train, or an evaluator such as icl or iwl"),
@@ -236,8 +295,8 @@ _DROP = {
 COMMANDS = {
     "demo": Command(demo, {"workdir": ("runs/demo", "where to train")}),
     "train": Command(train, {**_CONFIG, **_WORKDIR, **_CLUSTER}),
-    "evaluate": Command(evaluate, {**_SAVED, **_EVALUATE, **_PLUGIN}),
-    "export": Command(export, {**_SAVED, "output": (REQUIRED, "an .npz file")}),
+    "evaluate": Command(evaluate, {**_EVALUATE, **_PLUGIN}),
+    "export": Command(export, _EXPORT),
     "sample": Command(sample, {**_CONFIG, **_SAMPLE}),
     "sweep": Command(sweep, {**_CONFIG, **_WORKDIR, **_SWEEP, **_CLUSTER}),
     "status": Command(status, _WORKDIR),

@@ -114,8 +114,8 @@ def test_derivatives_through_the_resnet_agree_with_finite_differences(tmp_path):
     [
         (lambda x: x.mean(1), "needs every axis"),
         (lambda x: x[0], "needs every axis"),
-        (lambda x: x.at[:, 2].set(0), "index 2 is out of bounds"),
-        (lambda x: (2 * x).at[:, np.array([0, -3])].multiply(0), "index -3 is out of bounds"),
+        (lambda x: x.at[:, 2].set(0), "layer0/heads has an index that is out of range"),
+        (lambda x: (2 * x).at[:, np.array([0, -3])].multiply(0), "out of range"),
     ],
 )
 def test_a_hook_that_misses_an_axis_or_a_head_is_refused(tiny_run, hook, message):

@@ -86,7 +86,7 @@ def test_every_route_says_when_queries_are_copies(run, capsys):
 
 
 def test_step_0_has_the_initial_weights(run):
-    expected = helpers.setup(run.config).stages[0].programs.initial_state().weights.params
+    expected = helpers.setup(run.config).programs[0].initial_state().weights.params
     jax.tree.map(
         lambda a, b: np.testing.assert_allclose(a, b, atol=1e-6), run.at(0).params, expected
     )

@@ -18,7 +18,7 @@ def run():
 
 def test_they_are_of_the_papers_config_and_small(run):
     changed = settings.differences(emergent_icl.get_config("paper"), run.config)
-    assert set(changed) == {"eval_every", "checkpoint_every"}
+    assert set(changed) == {"eval_every", "checkpoint_every", "evaluators"}
     assert sum(a.size for module in run.params.values() for a in module.values()) == 831_479
     assert run.step == run.metrics["step"].max() >= 20_000
     (file,) = (helpers.ROOT / "emergent_icl/weights").iterdir()

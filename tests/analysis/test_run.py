@@ -145,7 +145,7 @@ def test_mistakes_say_what_is_there(run, tiny_run, tmp_path):
         "no checkpoint at step 3. It has: 2, 4, 6": lambda: emergent_icl.load(tiny_run, 3),
         "it is empty": lambda: emergent_icl.load(tmp_path / "empty"),
         "One run inside it is": lambda: emergent_icl.load(tmp_path),
-        "has format 99, and this release reads up to format 3": lambda: emergent_icl.load(newer),
+        "has format 99, and this release reads up to format 4": lambda: emergent_icl.load(newer),
         "4 context images and 3 labels": lambda: run.predict(CONTEXT, NAMES[:3], QUERY),
         "at most that many, not 12": lambda: run.predict(CONTEXT * 3, NAMES * 3, QUERY),
         "no image file gone.png": lambda: run.predict(CONTEXT, NAMES, "gone.png"),

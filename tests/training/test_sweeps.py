@@ -161,3 +161,12 @@ def test_seeds_that_would_be_one_run_are_refused():
     assert len(planning.plan("pinned", grid, config, 1).members) == 1
     with pytest.raises(emergent_icl.UserError, match="would be one run"):
         planning.plan("pinned", grid, config, 2)
+
+
+def test_a_whole_warm_start_with_one_train_seed_is_one_run(tiny_run):
+    grid = sweeps.grid({"data.p_bursty": [0.0]})
+    whole = {"init_from": str(tiny_run), "train_seed": 2}
+    with pytest.raises(emergent_icl.UserError, match="every weight from init_from"):
+        planning.plan("warm", grid, helpers.tiny(whole), 2)
+    for change in ({"train_seed": -1}, {"init_modules": ("encoder",)}):
+        assert len(planning.plan("warm", grid, helpers.tiny(whole | change), 2).members) == 2

@@ -163,6 +163,9 @@ def read(run: RunDir, folder: str) -> Result:
         key: json.dumps(definition, sort_keys=True)
         for key, definition in measurements.definitions(run.path, record).items()
     }
+    if definitions:
+        chances = measurements.chances(run.path, record) | record["chances"]
+        record = {**record, "chances": chances}
     return Result(folder, values, run.metrics(), record, definitions)
 
 

@@ -74,9 +74,16 @@ def plan(
     first = members[0].point_config
     if sweep.recipe:
         sweep = dataclasses.replace(sweep, departures=_departures(sweep, first, former_defaults))
-    needed = {check.evaluator.partition("/")[0] for check in sweep.checks}
-    if missing := sorted(needed - {"train", *first.evaluators}):
-        log(f"Sweep {name} gets no verdict without evaluators {', '.join(missing)}.")
+    unmeasured = [
+        check.evaluator
+        for check in sweep.checks
+        if check.evaluator.partition("/")[0] not in ("train", *first.evaluators)
+    ]
+    if unmeasured:
+        log(
+            f"Sweep {name} checks {', '.join(dict.fromkeys(unmeasured))}, which training does not "
+            "measure. Its verdict waits for `evaluate --save` or `emergent_icl.measure`."
+        )
     return Plan(
         name, sweep, members, settings.flatten(settings.resolved(template)), former_defaults
     )
@@ -123,14 +130,23 @@ def _tied_to_seed(config: ConfigDict, seed: int) -> Changes:
 
 def _require_distinct_seeds(name: str, members: Sequence[PlannedRun], first_seed: int) -> None:
     for member in members:
-        follows_seed = any(
-            member.point_config[key] < 0 or key in member.seed_values
-            for key in ("init_seed", "train_seed")
-        )
+        if member.seed == first_seed:
+            continue
+        config = member.point_config
+        follows_seed = {
+            key: config[key] < 0 or key in member.seed_values for key in ("init_seed", "train_seed")
+        }
         require(
-            member.seed == first_seed or follows_seed,
+            any(follows_seed.values()),
             f"With init_seed and train_seed both set, the seeds of sweep {name} would be one run. "
             "Leave one of them unset, or give --seeds=1.",
+        )
+        # `init_seed` has no effect on a warm start that takes every weight, but for interventions.
+        takes_every_weight = config.init_from and not (config.init_modules or config.interventions)
+        require(
+            follows_seed["train_seed"] or member.seed_values or not takes_every_weight,
+            f"With every weight from init_from, and train_seed set, the seeds of sweep {name} "
+            "would be one run. Leave train_seed unset, or give --seeds=1.",
         )
 
 
