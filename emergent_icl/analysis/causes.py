@@ -61,8 +61,8 @@ def patch(
     def score(
         weights: Weights,
         batch: Batch,
-        kept: Mapping[str, jax.Array],
-        masks: Mapping[str, jax.Array],
+        kept: Mapping[str, np.ndarray],
+        masks: Mapping[str, np.ndarray],
     ) -> jax.Array:
         def hook(layer: int, x: jax.Array) -> jax.Array:
             is_patched = masks["layer"][layer]

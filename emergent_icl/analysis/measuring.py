@@ -252,7 +252,7 @@ def _find(path: files.PathLike) -> list[RunDir]:
     if not is_file:
         root = files.as_path(path)
         is_file = root.exists() and not root.is_dir()
-    require(not is_file, f"{path} is one file of weights, which cannot keep results. Load it.")
+    require(not is_file, f"{path} is one file. It has no other steps, and cannot keep results.")
     found = list(directory.find(root, _DEEPEST))
     if not found:
         raise UserError(

@@ -1,6 +1,7 @@
 """Scores many checkpoints on evaluators, for `evaluate --step=all` and `evaluate --save`."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import pandas as pd
 
@@ -45,7 +46,7 @@ def score(
     Example:
       score("runs/grid", ["flip"], "all", save=True)
     """
-    test_settings = dict(sorted((data or {}).items()))
+    test_settings: dict[str, Any] = dict(sorted((data or {}).items()))
 
     def measurement(run: Run, evaluator: str, chance: float | None) -> Measurement:
         count = run.config.eval_sequences if sequences is None else sequences

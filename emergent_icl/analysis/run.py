@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Hashable, Iterable, Sequence
-from typing import Any
+from typing import Any, cast
 
 import haiku as hk
 import jax
@@ -27,6 +27,7 @@ from emergent_icl.tasks import draws, own_arrays
 from emergent_icl.tasks.batch import Batch
 from emergent_icl.tasks.draws import Exam
 from emergent_icl.tasks.hooks import Hooks, listed
+from emergent_icl.tasks.pairs.samples import Samples
 from emergent_icl.tasks.shown import Arrays, Shown
 from emergent_icl.training import scoring
 
@@ -179,7 +180,7 @@ class Run:
 
     def prompt(
         self, context_images: Sequence[object], context_labels: Sequence[Hashable], query: object
-    ) -> Shown:
+    ) -> Samples:
         """Builds the sequences that `predict` shows the model.
 
         Args:
@@ -193,7 +194,7 @@ class Run:
         Example:
           run.prompt(["a1.png", "b1.png"], ["a", "b"], "query.png").plot()
         """
-        return self._shown(context_images, context_labels, query)
+        return cast(Samples, self._shown(context_images, context_labels, query))
 
     def next_token(self, prompt: object, *, hooks: Hooks | None = None) -> pd.Series:
         """Predicts the token that follows a prompt, in a run of a token task.

@@ -10,7 +10,6 @@ from typing import Any, cast
 
 import jax
 import numpy as np
-from jax.typing import ArrayLike
 
 from emergent_icl.errors import UserError, require
 from emergent_icl.tasks.batch import Batch
@@ -23,7 +22,7 @@ def is_traced(array: object) -> bool:
     return isinstance(array, jax.core.Tracer)
 
 
-def as_array(name: str, given: ArrayLike) -> np.ndarray:
+def as_array(name: str, given: object) -> np.ndarray:
     """Converts anything to an array of real numbers. A traced array is returned as it is."""
     try:
         array = given if is_traced(given) else np.asarray(given)

@@ -17,6 +17,7 @@ from emergent_icl.analysis.report import studies
 from emergent_icl.errors import UserError
 from emergent_icl.runs import checkpoints
 from emergent_icl.storage import files
+from emergent_icl.training.devices import Devices
 from emergent_icl.training.evaluation import Scorer
 from tests import helpers
 from tests.cloud.fixtures import bucket, storage  # noqa: F401
@@ -210,12 +211,12 @@ def test_test_settings_are_part_of_the_name(path, capsys):
 
     assert helpers.call(*command, "--save") == 0
     assert curve(path, "icl[sequences=20]/loss") == curve(path, "icl/loss")
-    assert helpers.call(*command, "--save", "--data=ways=4", "--sequences=7") == 0
-    expected = emergent_icl.load(path, 4).evaluate("icl", sequences=7, ways=4)["icl/loss"]
-    assert curve(path, "icl[ways=4][sequences=7]/loss")[4] == expected
+    assert helpers.call(*command, "--save", "--data=ways=3", "--sequences=7") == 0
+    expected = emergent_icl.load(path, 4).evaluate("icl", sequences=7, ways=3)["icl/loss"]
+    assert curve(path, "icl[ways=3][sequences=7]/loss")[4] == expected
     (run,) = studies.read_runs([path])
-    assert run.chance("icl[ways=4][sequences=7]/accuracy") == 0.25
-    assert helpers.call("report", f"--workdir={path}", "--metrics=icl[ways=4][sequences=7]") == 0
+    assert run.chance("icl[ways=3][sequences=7]/accuracy") == pytest.approx(1 / 3)
+    assert helpers.call("report", f"--workdir={path}", "--metrics=icl[ways=3][sequences=7]") == 0
 
 
 @pytest.mark.parametrize(
@@ -271,7 +272,13 @@ def test_the_guide(sweep, monkeypatch):
         re.findall(rf"```{language}\n(.*?)```", page, re.DOTALL) for language in ("sh", "python")
     )
     assert len((command + code).splitlines()) < 20
+    compiled = []
+    parallel = Devices.parallel
+    monkeypatch.setattr(
+        Devices, "parallel", lambda *given, **named: compiled.append(1) or parallel(*given, **named)
+    )
     assert helpers.call(*shlex.split(command)[1:]) == 0
+    assert len(compiled) == 2  # The four runs share the encoder's program, and the core's.
     namespace = {}
     exec(code, namespace)
     assert [len(ax.lines) for ax in namespace["figure"].axes] == [3, 2]  # The first has chance.
@@ -279,10 +286,10 @@ def test_the_guide(sweep, monkeypatch):
     assert (sweep.parent.parent / "induction.pdf").read_bytes().startswith(b"%PDF")
 
     frame = emergent_icl.table(sweep)
-    assert len(frame) == 8 and frame["icl_trained/loss"].nunique() == 8
+    assert len(frame) == 8 and frame["icl_any_labels/loss"].nunique() == 8
     last = frame.iloc[-1]  # It was measured with the programs of the first run.
     run = emergent_icl.load(last["run"])
-    assert last["icl_trained/loss"] == pytest.approx(
-        run.evaluate("icl_trained")["icl_trained/loss"]
+    assert last["icl_any_labels/loss"] == pytest.approx(
+        run.evaluate("icl_any_labels")["icl_any_labels/loss"]
     )
     assert last["induction"] == pytest.approx(run.head_scores()["induction"].max())

@@ -3,7 +3,6 @@
 import math
 import os
 from collections.abc import Hashable, Sequence
-from typing import cast
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -155,7 +154,7 @@ def _symbol(item: Item, count: int) -> int:
 
 
 def _vector(item: Item, shape: tuple[int, ...]) -> np.ndarray:
-    vector = own_arrays.as_array("context_images", cast(ArrayLike, item))
+    vector = own_arrays.as_array("context_images", item)
     require(
         vector.shape == shape and np.isfinite(vector).all(),
         f"This model reads vectors of {shape[0]} finite numbers, not shape {vector.shape}.",
