@@ -30,6 +30,19 @@ PUBLIC_MODULES = {
 }
 
 
+@pytest.fixture
+def fresh_configs():
+    """A config adds its sweeps on import, and each test takes those back. So import it again."""
+
+    def forget():
+        for name in [name for name in sys.modules if name.startswith("emergent_icl.configs.")]:
+            del sys.modules[name]
+
+    forget()
+    yield
+    forget()
+
+
 def blocks(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (helpers.ROOT / page).read_text(), re.DOTALL)
 
@@ -58,6 +71,7 @@ def test_the_page_on_extending_works_from_a_users_file(tmp_path):
     ("name", "points"),
     [("clamps", 4), ("finetuning", 5), ("forgetting", 2), ("muon", 8), ("repeats", 2)],
 )
+@pytest.mark.usefixtures("fresh_configs")
 def test_a_study_plans_its_sweep_from_the_public_interface(name, points, tmp_path, capsys):
     file = helpers.ROOT / f"configs/{name}.py"
     imported = re.findall(r"^(?:from|import) (emergent_icl\S*)", file.read_text(), re.MULTILINE)
@@ -121,6 +135,7 @@ def test_links_lead_somewhere(page):
 
 
 @pytest.mark.parametrize("page", RESULTS, ids=lambda page: page.name)
+@pytest.mark.usefixtures("fresh_configs")
 def test_a_result_gives_its_seeds_its_cost_and_valid_commands(page, tmp_path, monkeypatch):
     text = page.read_text()
     assert "**Seed" in text and "**Cost:**" in text
