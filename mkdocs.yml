@@ -28,7 +28,7 @@ plugins:
         python:
           paths: [.]
           options:
-            extensions: [docs/doctests.py]
+            extensions: [docs/docstring_examples.py]
             heading_level: 3
             members_order: source
             merge_init_into_class: true
