@@ -244,7 +244,8 @@ class Run:
         """
         self._require_same_shapes(params)
         batch = self._answered(samples).batch
-        weights = Weights(params, self._weights.norms)
+        # A NumPy array could not be indexed by a traced one.
+        weights = jax.device_put(Weights(params, self._weights.norms))
         (total, count), _ = self._probe().model.loss(weights, batch, self.step, Mode(), hooks)
         return total.sum() / count.sum()
 

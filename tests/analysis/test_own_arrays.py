@@ -112,7 +112,7 @@ def test_a_users_task_has_its_indices_and_types_checked(tmp_path):
     file = tmp_path / "copy.py"
     changes = {**SMALL, "task": "copy", "evaluators": ("copy",)}
     file.write_text(
-        f"import emergent_icl\nget_config = lambda: emergent_icl.get_config('paper', {changes})"
+        f"import emergent_icl\nget_config = lambda: emergent_icl.get_config('paper', {changes})\n"
     )
     run = loaded(emergent_icl.get_config(file), tmp_path / "run")
     samples = run.sample()
