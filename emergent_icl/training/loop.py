@@ -113,10 +113,10 @@ class _Loop:
             if number := self.signal_number():
                 raise Stopped("", number)
 
-        for run in list(runs):
-            if run.evaluation_is_due:
-                with self.failing(run), contextlib.suppress(Stopped):
-                    self._evaluations[run] = run.start_evaluation(stop_if_asked)
+        for run in [run for run in runs if run.evaluation_is_due]:
+            with self.failing(run), contextlib.suppress(Stopped):
+                stop_if_asked()
+                self._evaluations[run] = run.start_evaluation(stop_if_asked)
 
     def record(self, runs: Sequence["Experiment"]) -> None:
         """Writes what is due at each run's step, and ends the runs that are finished."""

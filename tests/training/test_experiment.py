@@ -35,7 +35,7 @@ def test_a_run_directory(tiny_run):
     assert set(rows[0]) == {"step", "train/loss", "icl/open_accuracy", *scores}
     assert emergent_icl.get_config(tiny_run / "config.json").to_dict() == tiny().to_dict()
     record = json.loads((tiny_run / "run.json").read_text())
-    assert record["emergent_icl_format"] == 3 and "dm-haiku" in record["environments"][0]
+    assert record["emergent_icl_format"] == 4 and "dm-haiku" in record["environments"][0]
     assert (tiny_run / "curves.png").read_bytes().startswith(b"\x89PNG")
     events = EventAccumulator(str(tiny_run / "tensorboard")).Reload().Scalars("train/loss")
     assert [(event.step, event.value) for event in events] == [

@@ -69,7 +69,7 @@ def broken(*arguments):
         ("INTERVENTIONS", "interventions", broken, "broken .* failed"),
         ("INTERVENTIONS", "interventions", lambda p, s, k: None, r"INTERVENTIONS\['own'\] must"),
         ("OPTIMIZERS", "optimizer.name", lambda c, r: optax.lbfgs(), r"'own'\] cannot update"),
-        ("HOOKS", "hooks", {"tokens": lambda x: x + np.random.rand()}, "or loss changes from one"),
+        ("HOOKS", "hooks", {"tokens": lambda x: x * np.random.rand()}, "or loss changes from one"),
         ("HOOKS", "hooks", {"tokens": lambda x: x.at[:, jnp.arange(99)].set(0)}, "out of range"),
         ("METRICS", "metrics", broken, "broken .* failed"),
         ("HOOKS", "hooks", {"layer0/heads": lambda x: x.at[:, 2].set(0)}, "out of range"),

@@ -8,7 +8,7 @@ import pytest
 
 import emergent_icl
 from emergent_icl import UserError, tasks
-from emergent_icl.models import cpu, network, ops, positions, transformer
+from emergent_icl.models import cpu, ends, network, ops, positions, transformer
 from emergent_icl.tasks import streams
 from tests import helpers
 from tests.tokens import common
@@ -121,10 +121,10 @@ def test_a_tasks_own_loss_trains_under_weights_of_both_signs(tmp_path):
     run = trained.at(0)
     samples = run.sample("train", 4)
     signs = np.where(samples.batch.targets == 0, -1, 1)
-    logits = jax.nn.log_softmax(run.logits(samples))
+    logits = np.asarray(jax.nn.log_softmax(run.logits(samples)))
     losses = 100 - np.take_along_axis(logits, samples.batch.targets[..., None], -1)[..., 0]
     assert trained.metrics["train/loss"][0] == pytest.approx((signs * losses).mean(), 1e-5)
-    assert run.loss(run.params, samples) == pytest.approx((signs * losses).mean(), 1e-5)
+    assert float(run.loss(run.params, samples)) == pytest.approx((signs * losses).mean(), 1e-5)
 
 
 def test_batches_that_score_nothing_are_left_out_of_the_loss(tmp_path):
@@ -136,7 +136,7 @@ def test_batches_that_score_nothing_are_left_out_of_the_loss(tmp_path):
     assert common.train(config, tmp_path).metrics["train/loss"][0] == pytest.approx(np.log(5), 0.03)
 
 
-def test_integer_inputs_and_float64_parameters_are_honoured(tmp_path):
+def test_float64_parameters_are_honoured(tmp_path):
     changes = {
         "steps": 1,
         "model.layers": 1,
@@ -149,7 +149,7 @@ def test_integer_inputs_and_float64_parameters_are_honoured(tmp_path):
         samples = run.sample("fresh", 2)
         wide = jax.tree.map(lambda array: array.astype("f8"), run.params)
         loss = jax.jit(lambda e: run.loss(jax.tree.map(lambda a: a * (1 + e), wide), samples))
-        slopes = [(loss(e) - loss(-e)) / (2 * e) for e in (1e-4, 1e-9)]
+        slopes = [float(loss(e) - loss(-e)) / (2 * e) for e in (1e-4, 1e-9)]
     assert slopes[0] == pytest.approx(slopes[1], rel=1e-3)
 
 
@@ -170,3 +170,12 @@ def test_an_index_out_of_range_is_refused_before_training(mapping, key, entry, t
             common.tiny("markov", SMALL | {key: "own" if key == "loss" else ("own",)}), tmp_path
         )
     assert not (tmp_path / "config.json").exists()
+
+
+def test_integer_inputs_give_what_they_give_as_floats():
+    config = emergent_icl.get_config("regression")
+    embed = hk.transform(lambda x: ends.linear_in(config, x))
+    whole = np.arange(12).reshape(1, 3, 4)
+    params = embed.init(jax.random.key(0), whole)
+    expected = embed.apply(params, None, whole.astype("f4"))
+    assert expected.any() and (embed.apply(params, None, whole) == expected).all()

@@ -25,6 +25,13 @@ from tests.tokens import common
 SHORT = {"model.layers": 1, "evaluators": ("iwl",)}
 
 
+@dataclasses.dataclass(frozen=True)
+class Accelerator(Devices):
+    """The CPU, taken for a GPU, so that it gets the plain operations."""
+
+    platform = "gpu"
+
+
 @pytest.fixture
 def sizes(monkeypatch):
     """The size of each stack that has been made."""
@@ -54,8 +61,8 @@ def together(configs, folder, resources=None, first=0):
     return [endings[run] for run in runs]
 
 
-def assert_as_alone(configs, folder, rel=1e-4):
-    resources = Resources(Devices.each()[0])
+def assert_as_alone(configs, folder, kind=Accelerator):
+    resources = Resources(kind(tuple(jax.devices()[:1])))
     assert together(configs, folder / "stacked", resources) == [None] * len(configs)
     for index, config in enumerate(configs):
         together([config], folder / "alone", resources, index)
@@ -63,7 +70,7 @@ def assert_as_alone(configs, folder, rel=1e-4):
         [helpers.metrics(folder / how / str(index)) for index in range(len(configs))]
         for how in ("stacked", "alone")
     )
-    assert stacked == [[pytest.approx(row, rel, 1e-6) for row in rows] for rows in alone]
+    assert stacked == [[pytest.approx(row, 1e-4, 1e-6) for row in rows] for rows in alone]
     assert len({rows[-1]["train/loss"] for rows in alone}) == len(configs)
 
 
@@ -81,7 +88,8 @@ def test_two_seeds_of_every_task(name, tmp_path, sizes):
             {"data.path": tmp_path / "text.txt", "data.common_classes": 9} if name == "text" else {}
         )
         config = common.tiny(name, {"model.layers": 1, **own})
-    assert_as_alone([settings.changed(config, {"seed": seed}) for seed in (0, 1)], tmp_path)
+    seeds = [settings.changed(config, {"seed": seed}) for seed in (0, 1)]
+    assert_as_alone(seeds, tmp_path, Devices if name in ("markov", "recall") else Accelerator)
     assert sizes == [2, 1, 1]
 
 
@@ -182,13 +190,6 @@ def test_a_signal_saves_every_run_and_each_resumes_in_another_stack(tiny_run, tm
     assert together([tiny({"seed": 2}), configs[0]], tmp_path, first=-1) == [None] * 2
     expected = [pytest.approx(row, 1e-4) for row in helpers.metrics(tiny_run)]
     assert helpers.metrics(tmp_path / "0") == expected
-
-
-@dataclasses.dataclass(frozen=True)
-class Accelerator(Devices):
-    """The CPU, taken for a GPU."""
-
-    platform = "gpu"
 
 
 def test_on_an_accelerator_a_sweep_chooses_its_stacks(
