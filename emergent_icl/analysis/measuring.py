@@ -89,7 +89,7 @@ def over_runs(
     """As `measure`, for the measurements that `plan` returns for each run."""
     steps = _checked_steps(steps)
     folders = _find(path)
-    shared = Shared()
+    shared = Shared(is_measurement=True)
     rows: list[dict[str, object]] = []
     failures: dict[RunDir, Exception] = {}
     for number, folder in enumerate(folders, start=1):

@@ -54,8 +54,7 @@ class Rebuilder:
         """
         self._saved = saved
         self._config = saved.config
-        self._shared = measurement or Shared()
-        self._in_measurement = measurement is not None
+        self._shared = measurement or Shared(is_measurement=False)
         self._built = Cache()
         self._location: Changes = {"data.path": saved.record["data"]["path"]}
         cache.cache_compilation()
@@ -165,12 +164,12 @@ class Rebuilder:
 
     def mention(self, message: str) -> None:
         """Logs a message, but only once in a measurement."""
-        if not (self._in_measurement and message in self._shared.messages):
+        if not (self._shared.is_measurement and message in self._shared.messages):
             log(message)
         self._shared.messages.add(message)
 
     def _kept(self, kept: Cache, key: Hashable, build: Callable[[], T]) -> T:
-        if not self._in_measurement and resuming.users_files(self._config):
+        if not self._shared.is_measurement and resuming.users_files(self._config):
             return build()
         return kept.get(key, build)
 

@@ -37,13 +37,15 @@ class Shared:
     """Held by one loaded run, or by all the runs of one measurement.
 
     Attributes:
+      is_measurement: Whether several runs hold it. They then share compiled programs.
       memo: The data that was loaded last.
       checks: The results of checks, which do not depend on a run's seed.
       stores: Returns the device's copies of the data that has a fingerprint.
       messages: What has been logged.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, is_measurement: bool) -> None:
+        self.is_measurement = is_measurement
         self.memo = Memo()
         self.checks = Cache()
         self.stores: Callable[[str], Stores] = functools.lru_cache(1)(lambda _: Stores())
@@ -54,10 +56,14 @@ class Shared:
     def devices(self) -> Devices:
         """This host's devices, whose `parallel` shares programs as `jit` does."""
         plain = Devices.everything(every_host=False)
+        if not self.is_measurement:
+            return plain
         return _SharingDevices(plain.local, plain.hosts, plain.are_cores, self._programs)
 
     def jit(self, function: Function) -> Function:
         """As `jax.jit`, but functions that trace to the same operations are compiled only once."""
+        if not self.is_measurement:
+            return jax.jit(function)
         return _sharing(function, jax.jit, "jit", self._programs, lambda arguments: arguments)
 
 
@@ -101,13 +107,14 @@ def _sharing(
             structures.append(structure)
             return leaves
 
-        trace = traces.Trace.of(flat_function, *as_traced(arguments))
-        numbers = tuple(digests.as_bytes(number) for number in trace.numbers)
-        traced, _ = traces.merge([trace])
-        program = programs.get(
-            (kind, trace.signature, numbers),
-            lambda: compile(lambda *given: traced([], *jax.tree.leaves(given))),
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype), as_traced(arguments)
         )
+        trace = traces.Trace.of(flat_function, *shapes)
+        numbers = tuple(map(digests.as_bytes, trace.numbers))
+        # The trace is kept too, since its signature names callbacks by their ids.
+        key = (kind, trace.signature, numbers)
+        program, _ = programs.get(key, lambda: (compile(flat_function), trace))
         return lambda *given: jax.tree.unflatten(structures[0], program(*given))
 
     prepared = Cache()

@@ -203,6 +203,12 @@ def test_in_a_bucket(bucket, tiny_run):  # noqa: F811
     assert list(curve(bucket, "norm")) == [2, 4, 6] and list(curve(bucket, "flip/loss")) == [6]
 
 
+def test_on_two_devices(path):
+    command = ("evaluate", f"--workdir={path}", "--step=all", "--evaluators=icl", "--save")
+    helpers.finish(helpers.spawn(*command, env={"JAX_NUM_CPU_DEVICES": "2"}))
+    assert curve(path, "icl[sequences=20]/loss") == pytest.approx(curve(path, "icl/loss"), rel=1e-5)
+
+
 def test_test_settings_are_part_of_the_name(path, capsys):
     command = ("evaluate", f"--workdir={path}", "--step=all", "--evaluators=icl")
     assert helpers.call(*command, "--json") == 0 and not (path / "measured").exists()
@@ -239,7 +245,7 @@ def test_a_program_is_shared_only_by_functions_that_compute_the_same(monkeypatch
     compiled = []
     jit = jax.jit
     monkeypatch.setattr(jax, "jit", lambda function: compiled.append(function) or jit(function))
-    shared = sharing.Shared()
+    shared = sharing.Shared(is_measurement=True)
 
     def result(name, factor, seed):
         matrix = np.full(2, seed, np.float32)
@@ -250,11 +256,13 @@ def test_a_program_is_shared_only_by_functions_that_compute_the_same(monkeypatch
     assert result("a", 3.0, 0) == {"a": 3} and result("a", 2.0, 5) == {"a": 7}
 
 
-def test_a_users_hook_is_traced_once_a_run_and_keeps_each_runs_setting(tmp_path, monkeypatch):
+def test_a_users_hook_is_not_traced_for_each_step_and_keeps_each_runs_setting(
+    tmp_path, monkeypatch
+):
     emergent_icl.declare("gain", 1.0, "Multiplies the tokens.")
     emergent_icl.HOOKS["gain"] = {"tokens": lambda x, view: x * view.config.gain}
     for gain in (1.0, 30.0):
-        changes = {"hooks": ("gain",), "gain": gain, "evaluators": ("icl",), "steps": 4}
+        changes = {"hooks": ("gain",), "gain": gain, "evaluators": ("icl",)}
         helpers.train(helpers.tiny(changes), tmp_path / str(gain))
     traced = []
     measure = Scorer._measure
@@ -262,7 +270,8 @@ def test_a_users_hook_is_traced_once_a_run_and_keeps_each_runs_setting(tmp_path,
     emergent_icl.measure(tmp_path, lambda run: {"again": run.evaluate()["icl/loss"]})
     frame = emergent_icl.table(tmp_path)
     np.testing.assert_allclose(frame["again"], frame["icl/loss"], rtol=1e-5)
-    assert len(traced) == 2 and frame["again"].nunique() == 4
+    # Each run is traced once for the comparison, and once to be compiled.
+    assert len(traced) == 4 and frame["again"].nunique() == 6
 
 
 def test_the_guide(sweep, monkeypatch):

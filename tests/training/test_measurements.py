@@ -35,7 +35,7 @@ def record(run, facts, steps, until=None, check_claim=lambda: None):
     latest = checkpoints.load_latest(run.checkpoints)
     if run.exists():
         recorder.rewind(latest)
-    recorder.begin(facts, {}, None if latest else WEIGHTS)
+    recorder.begin(facts, {}, None if latest else WEIGHTS, {})
     for step in range(latest.step + 2 if latest else 2, (until or steps) + 1, 2):
         recorder.write(step, {"step": step, "icl/accuracy": step / 10}, WEIGHTS)
     return recorder
