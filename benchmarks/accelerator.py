@@ -70,6 +70,12 @@ def sweep_table(name: str, sweep: str, seeds: int, host_seconds: float) -> None:
         programs[point] = h100.programs_of(setup.model, gpu)
         traces[point] = stacks.trace(programs[point])
     sizes = {point: stacking.size_within(one, h100.USABLE_BYTES) for point, one in needs.items()}
+    formed = [
+        program
+        for given in stacking.divide(runs, needs, sizes, workers=1)
+        for program in programs_run(given, traces)
+    ]
+    print(f"{len(runs)} runs, in stacks of {', '.join(str(len(stack)) for stack, _ in formed)}.\n")
 
     columns = ("Runs", "Steps", "Operations", "Written, MB", "Seconds (estimate)")
     processes.header("First point", *columns)
@@ -77,24 +83,23 @@ def sweep_table(name: str, sweep: str, seeds: int, host_seconds: float) -> None:
     traffic = 0.0
     evaluating = 0.0
     compiling = 0.0
-    for given in stacking.divide(runs, needs, sizes, workers=1):
-        for stack, steps in programs_run(given, traces):
-            points = [run.point_folder for run in stack]
-            counts = h100.count_stack([programs[p] for p in points], [traces[p] for p in points])
-            launches += steps * counts.launch_seconds
-            traffic += steps * counts.traffic_seconds
-            compiling += counts.compile_seconds
-            for run in stack:
-                evaluations = min(steps, run.point_config.steps) / run.point_config.eval_every
-                evaluating += evaluations * _evaluation(run.point_config, counts, len(stack))
-            processes.row(
-                points[0].removeprefix("runs/"),
-                f"{len(stack)}",
-                f"{steps:,}",
-                f"{counts.operations:,}",
-                f"{counts.written_bytes / 1e6:,.0f}",
-                _range(steps * counts.launch_seconds, steps * counts.traffic_seconds),
-            )
+    for stack, steps in formed:
+        points = [run.point_folder for run in stack]
+        counts = h100.count_stack([programs[p] for p in points], [traces[p] for p in points])
+        launches += steps * counts.launch_seconds
+        traffic += steps * counts.traffic_seconds
+        compiling += counts.compile_seconds
+        for run in stack:
+            evaluations = min(steps, run.point_config.steps) / run.point_config.eval_every
+            evaluating += evaluations * _evaluation(run.point_config, counts, len(stack))
+        processes.row(
+            points[0].removeprefix("runs/"),
+            f"{len(stack)}",
+            f"{steps:,}",
+            f"{counts.operations:,}",
+            f"{counts.written_bytes / 1e6:,.0f}",
+            _range(steps * counts.launch_seconds, steps * counts.traffic_seconds),
+        )
 
     host = host_seconds * len(runs)
     parts = {
