@@ -22,7 +22,7 @@ if TYPE_CHECKING:
     from emergent_icl.training.optimizer import OPTIMIZERS, SCHEDULES
     from emergent_icl.training.step import INTERVENTIONS
 
-__version__ = "0.3.2"
+__version__ = "0.4.0"
 
 # In a checkout, the `configs` and `launch` subpackages lie beside this package.
 _ROOT = pathlib.Path(__file__).resolve().parent.parent

@@ -27,7 +27,7 @@ def train(call: Invocation) -> None:
     """Train a config, or resume it, and print the last evaluation."""
     from emergent_icl.training import cluster, experiment
 
-    hosts = _hosts(call)
+    hosts = _hosts(call.flags)
     is_lead = cluster.join(*hosts) if hosts else True
     metrics = experiment.Experiment(call.config, call.flags.workdir).run()
     if is_lead:
@@ -91,7 +91,7 @@ def sweep(call: Invocation) -> None:
     from emergent_icl.training.sweeping import scheduler
 
     given = call.flags
-    hosts = _hosts(call)
+    hosts = _hosts(call.flags)
     is_lead = True
     shard = scheduler.shard_of(given.shard)
     plans = sweep_plans(call, given.workdir)
@@ -197,10 +197,18 @@ def _test_settings(given: list[str]) -> dict[str, Any]:
     return values
 
 
-def _hosts(call: Invocation) -> tuple[str, int, int] | None:
+def _hosts(given: FlagValues) -> tuple[str, int, int] | None:
     """Returns the arguments of `cluster.join`, if the flags say that there are other hosts."""
-    given = call.flags.coordinator, call.flags.num_processes, call.flags.process_id
-    return given if call.flags.distributed or given != ("", 0, -1) else None
+    arguments = given.coordinator, given.num_processes, given.process_id
+    return arguments if given.distributed or arguments != ("", 0, -1) else None
+
+
+def _use_every_core(given: FlagValues) -> None:
+    """Splits the CPU now, because a user's file that makes an array starts JAX with one device."""
+    from emergent_icl.training import cores
+
+    if not _hosts(given):
+        cores.split_into_devices()
 
 
 def _table(metrics: dict[str, float]) -> str:
@@ -294,7 +302,7 @@ _DROP = {
 
 COMMANDS = {
     "demo": Command(demo, {"workdir": ("runs/demo", "where to train")}),
-    "train": Command(train, {**_CONFIG, **_WORKDIR, **_CLUSTER}),
+    "train": Command(train, {**_CONFIG, **_WORKDIR, **_CLUSTER}, prepare=_use_every_core),
     "evaluate": Command(evaluate, {**_EVALUATE, **_PLUGIN}),
     "export": Command(export, _EXPORT),
     "sample": Command(sample, {**_CONFIG, **_SAMPLE}),

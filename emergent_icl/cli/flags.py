@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from absl import flags
+from absl.flags import FlagValues
 
 from emergent_icl.errors import UserError, require, suggestion
 
@@ -37,7 +38,7 @@ class Invocation:
     """
 
     command: str
-    flags: flags.FlagValues
+    flags: FlagValues
     overrides: dict[str, Any]
     config: Any
     rest: list[str]
@@ -45,10 +46,17 @@ class Invocation:
 
 @dataclasses.dataclass(frozen=True)
 class Command:
-    """`flags` maps each name to its default, whose type is the flag's, and its help."""
+    """One of the program's commands.
+
+    Attributes:
+      run: Does the work. Its docstring is the command's help.
+      flags: Maps each name to its default, whose type is the flag's, and its help.
+      prepare: Is given the command's flags before any of the user's files run.
+    """
 
     run: Callable[[Invocation], None]
     flags: Mapping[str, tuple[Any, str]]
+    prepare: Callable[[FlagValues], None] = lambda given: None
 
 
 class Help(Exception):
@@ -80,6 +88,7 @@ def parse(commands: Mapping[str, Command], arguments: Sequence[str]) -> Invocati
     command_flags = _command_flags(command)
     try:
         words = command_flags([name, *words], known_only=True)
+        command.prepare(command_flags)
         config = _load_config(command_flags)
         setting_flags = _setting_flags(config)
         rest = setting_flags(words)[1:]
@@ -123,13 +132,13 @@ def _usage(commands: Mapping[str, Command]) -> str:
     return "\n".join([usage, "", *lines, "", "COMMAND --help lists its flags."])
 
 
-def _listed(values: flags.FlagValues) -> str:
+def _listed(values: FlagValues) -> str:
     """Returns absl's help for some flags, without its heading."""
     return values.get_help(include_special_flags=False).strip().partition("\n")[2]
 
 
-def _command_flags(command: Command) -> flags.FlagValues:
-    values = flags.FlagValues()
+def _command_flags(command: Command) -> FlagValues:
+    values = FlagValues()
     for flag, (default, text) in command.flags.items():
         if default is REQUIRED:
             flags.DEFINE_string(flag, None, f"{text} (required)", flag_values=values)
@@ -139,7 +148,7 @@ def _command_flags(command: Command) -> flags.FlagValues:
     return values
 
 
-def _load_config(command_flags: flags.FlagValues) -> "ConfigDict | None":
+def _load_config(command_flags: FlagValues) -> "ConfigDict | None":
     """Runs the plugins, which may declare settings, and returns the config if there is one."""
     has_plugins = "plugin" in command_flags and command_flags.plugin
     if "config" not in command_flags and not has_plugins:
@@ -151,8 +160,8 @@ def _load_config(command_flags: flags.FlagValues) -> "ConfigDict | None":
     return configs.load(command_flags.plugin, name)
 
 
-def _setting_flags(config: "ConfigDict | None") -> flags.FlagValues:
-    values = flags.FlagValues()
+def _setting_flags(config: "ConfigDict | None") -> FlagValues:
+    values = FlagValues()
     if config is None:
         return values
     from emergent_icl import settings

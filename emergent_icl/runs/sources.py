@@ -9,6 +9,7 @@ import inspect
 import linecache
 import os
 import sysconfig
+import types
 from collections.abc import Iterable, Iterator, Mapping
 
 Sources = dict[str, str]  # Text by file name.
@@ -82,7 +83,7 @@ def _referents(value: object, paths: set[str]) -> Iterator[object]:
             paths.add(path)
             yield from filter(_is_code, vars(value).values())
     elif inspect.isfunction(value):
-        if _is_users(value.__code__.co_filename):
+        if _is_users(value.__code__.co_filename) and not _is_generated(value):
             path = value.__code__.co_filename
             paths.add(path if path.startswith("<") else os.path.abspath(path))
             yield from filter(_is_code, value.__globals__.values())
@@ -96,6 +97,13 @@ def _referents(value: object, paths: set[str]) -> Iterator[object]:
 
 def _is_users(path: str) -> bool:
     return not os.path.abspath(path).startswith(_NOT_USERS) and not path.startswith("<frozen")
+
+
+def _is_generated(function: types.FunctionType) -> bool:
+    """Whether a named tuple or a library's dataclass made this method. Its file is `<string>`."""
+    if function.__globals__.get("__name__", "").startswith("namedtuple_"):
+        return True
+    return not _is_users(function.__globals__.get("__file__") or function.__code__.co_filename)
 
 
 def _is_code(value: object) -> bool:

@@ -29,9 +29,8 @@ resnet = f"train {PAIRS} --config.model.encoder=resnet --config.model.layers=1 -
 run(resnet)
 run(f"{resnet} --config.steps=6")
 run(f"train --config=markov {SHORT} --workdir=markov")
-run(
-    f"sweep {PAIRS} --grid=optimizer.weight_decay=1,2 --seeds=1 --parallel=1 --stack=2 --workdir=sweep"
-)
+sweep = f"sweep {PAIRS} --grid=optimizer.weight_decay=1,2 --seeds=1"
+run(f"{sweep} --parallel=1 --stack=2 --workdir=sweep")
 run("report --workdir=sweep")
 run("export --workdir=resnet --output=resnet.npz")
 

@@ -78,7 +78,9 @@ def fixed_weights(shapes: Weights) -> Weights:
         values = noise(f"{module}/{name}", like.shape)
         if len(like.shape) > 1:
             return values / math.sqrt(math.prod(like.shape[:-1]))
-        return 0.1 * values + (name == "scale")
+        # A batch norm's offset makes up for its positive mean, which would turn every ReLU off.
+        has_statistics = any(owner.startswith(module) for owner in shapes.norms)
+        return 0.1 * values + (name == "scale") + 0.7 * (name == "offset" and has_statistics)
 
     def statistic(module: str, name: str, like: jax.Array) -> Any:
         if not like.shape or like.dtype.kind != "f":
