@@ -4,6 +4,8 @@ import functools
 import json
 from typing import TYPE_CHECKING, Any, Literal
 
+from absl.flags import FlagValues
+
 from emergent_icl.cli.flags import REQUIRED, Command, Invocation
 from emergent_icl.errors import require
 
