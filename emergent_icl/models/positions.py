@@ -126,7 +126,7 @@ def relative_scores(query: jax.Array, table: jax.Array, rows: Rows) -> jax.Array
 
     The table is [S, H, K]. Keys that follow their query get any value, since they are masked.
     """
-    vectors = table[jnp.maximum(rows.distances(), 0)]  # [1 or B, R, S, H, K]
+    vectors = jnp.asarray(table)[jnp.maximum(rows.distances(), 0)]  # [1 or B, R, S, H, K]
     return jnp.einsum("bhrk,brshk->bhrs", query, vectors)
 
 
