@@ -24,9 +24,6 @@ def of(*values: object) -> str:
 
     Lists, dicts and other objects can hold a function's working state, such as a cache. So only
     the code that they hold counts.
-
-    >>> of(lambda run: 1) == of(lambda run: 1), of(lambda run: 1) == of(lambda run: 2)
-    (True, False)
     """
     text = "\n".join(_describe(values, (), {}))
     return hashlib.sha256(text.encode()).hexdigest()[:16]

@@ -273,6 +273,7 @@ def _summary(failures: Mapping[RunDir, Exception], count: int) -> str:
     }
     if count == 1:
         return next(iter(texts.values()))
-    lines = [f"{len(failures)} of {count} runs could not be measured. The others are done."]
+    others = " The others are done." if len(failures) < count else ""
+    lines = [f"{len(failures)} of {count} runs could not be measured.{others}"]
     lines += [f"{folder.path}: {text}" for folder, text in texts.items()][:_MOST_FAILURES_SHOWN]
     return "\n".join(lines)

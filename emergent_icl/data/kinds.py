@@ -14,7 +14,19 @@ Generator = np.random.Generator
 
 
 def bursty(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
-    """The query's class 3 times, another 3 times, and single classes in the remaining places."""
+    """Shows the query's class 3 times, another 3 times, and single classes in the other places.
+
+    `data.burst_pattern` sets those counts. Every kind of sequence takes these four arguments.
+
+    Args:
+      rng: The only source of randomness.
+      task: Has the data settings, and chooses exemplars and labels for given classes.
+      pool: The classes to draw from.
+      count: How many sequences to draw.
+
+    Returns:
+      The class, exemplar and label at each place. The query is last.
+    """
     pattern = task.data.burst_pattern
     require(
         pattern and set(map(type, pattern)) == {int} and sum(pattern) <= task.data.context_length,

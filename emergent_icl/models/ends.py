@@ -16,21 +16,56 @@ from emergent_icl.models.network import narrow
 
 
 def linear_in(config: ConfigDict, x: jax.Array, name: str = "embedding") -> jax.Array:
-    """Maps vectors [..., any] to tokens [..., D]."""
+    """Makes tokens of vectors, with one linear layer.
+
+    Args:
+      config: The run's settings.
+      x: Vectors of any one length, [..., any].
+      name: The layer's name. A task with several such layers gives each its own.
+
+    Returns:
+      Tokens, [..., D].
+
+    Example:
+      tokens = ends.linear_in(self.config, batch.values)
+    """
     return dense(config.model, config.model.width, name)(narrow(config, x))
 
 
 def linear_out(config: ConfigDict, states: jax.Array, width: int) -> jax.Array:
-    """Maps states [B, R, D] to outputs [B, R, width]."""
+    """Makes predictions of the core's states, with one linear layer named `head`.
+
+    Args:
+      config: The run's settings.
+      states: [B, R, D].
+      width: How many numbers make up a prediction.
+
+    Returns:
+      Outputs, [B, R, width].
+
+    Example:
+      predictions = ends.linear_out(self.config, states, 1)[..., 0]
+    """
     return ops.at_least_float32(dense(config.model, width, "head")(states))
 
 
 def labels_in(
     config: ConfigDict, mode: Mode, labels: jax.Array, count: int, std: float
 ) -> jax.Array:
-    """Looks up labels [B, T] in a table of `count` rows, and returns [B, T, D].
+    """Makes tokens of labels, by looking them up in a learned table.
 
-    The table starts with a standard deviation of `std`, or of 1 if the head is tied to it.
+    Args:
+      config: The run's settings.
+      mode: As given to the task's `embed`.
+      labels: Integers from 0 to `count` - 1, [B, T].
+      count: How many labels there are.
+      std: The table's standard deviation at the start. With `model.tied_head` it is 1 instead.
+
+    Returns:
+      Tokens, [B, T, D].
+
+    Example:
+      tokens = ends.labels_in(self.config, mode, batch.symbols, count=10, std=0.02)
     """
     if config.model.tied_head:
         init = initializer(config.model, hk.initializers.RandomNormal())
@@ -42,7 +77,19 @@ def labels_in(
 
 
 def labels_out(config: ConfigDict, states: jax.Array, count: int) -> jax.Array:
-    """Maps states [B, R, D] to logits [B, R, V], through the table if the head is tied to it."""
+    """Scores every label. With `model.tied_head`, it uses the table of `labels_in`.
+
+    Args:
+      config: The run's settings.
+      states: [B, R, D].
+      count: How many labels there are.
+
+    Returns:
+      Logits, [B, R, count].
+
+    Example:
+      logits = ends.labels_out(self.config, states, count=10)
+    """
     if not config.model.tied_head:
         return linear_out(config, states, count)
     width = states.shape[-1]
@@ -71,7 +118,20 @@ def likeliest(logits: jax.Array) -> jax.Array:
 
 
 def interleave(items: jax.Array, labels: jax.Array, joined: bool = False) -> jax.Array:
-    """Puts labels [B, T - 1, D] after their items [B, T, D], or if `joined` adds them to those."""
+    """Makes one sequence of items and their labels: item, label, item, label, ..., query.
+
+    Args:
+      items: Their tokens, [B, T, D]. The last is the query.
+      labels: The tokens of the other items' labels, [B, T - 1, D].
+      joined: Add each label to its item, so that a pair is one token.
+
+    Returns:
+      Tokens, [B, 2T - 1, D], or [B, T, D] if `joined`.
+
+    Example:
+      >>> interleave(jnp.ones((1, 3, 1)), jnp.zeros((1, 2, 1))).ravel().tolist()
+      [1.0, 0.0, 1.0, 0.0, 1.0]
+    """
     labels = jnp.pad(labels, ((0, 0), (0, 1), (0, 0)))  # The query has none.
     if joined:
         return items + labels

@@ -48,11 +48,33 @@ class Mode:
     store: Any = None
 
     def tap(self, name: str, x: jax.Array) -> jax.Array:
-        """Names an activation, and returns it or a hook's replacement for it."""
+        """Names an activation, so that hooks and metrics can see it and `run.patch` can set it.
+
+        Args:
+          name: The activation's.
+          x: Its value, with a row for each sequence.
+
+        Returns:
+          `x`, or what a hook has put in its place. Go on with this result.
+
+        Example:
+          gate = mode.tap("gate", jax.nn.sigmoid(x))
+        """
         return self.hook(name, x) if self.hook else x
 
     def module(self, name: str) -> contextlib.AbstractContextManager:
-        """Declares which of MODULES the parameters made inside belong to. The innermost counts."""
+        """Groups parameters, for settings such as `optimizer.module_rates` that name a module.
+
+        Args:
+          name: A module, such as `encoder` or `head`. Of nested contexts, the innermost counts.
+
+        Returns:
+          A context. The parameters that are made inside it belong to that module.
+
+        Example:
+          with mode.module("encoder"):
+              tokens = hk.Linear(width)(batch.values)
+        """
         modules = self.modules
         if modules is None:
             return contextlib.nullcontext()
@@ -115,7 +137,7 @@ def initializer(config: ConfigDict, default: Initializer, factor: float = 1.0) -
 def dense(config: ConfigDict, width: int, name: str, to_residual: bool = False) -> Linear:
     """Returns a linear map under the model's settings.
 
-    As in GPT-2, `model.initial_std` is scaled down for a map that adds `to_residual` stream.
+    With `to_residual`, `model.initial_std` is divided by sqrt(2 * layers), as in GPT-2.
     """
     factor = (2 * config.layers) ** -0.5 if to_residual else 1.0
     init = initializer(config, hk.initializers.VarianceScaling(1.0, "fan_in"), factor)

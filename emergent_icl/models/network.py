@@ -28,6 +28,7 @@ ENCODER = "encoder/"  # Begins the name of each of the encoder's activations.
 _OF_ATTENTION = settings.reads(
     "model.heads", "model.positions", "model.attention", "model.attention_only", "model.norms"
 )
+# Only the transformer uses positions, but any core may be told that it has none.
 _NO_POSITIONS = {
     "model.positions": If("model.core=transformer", lambda config: config.model.positions == "none")
 }
@@ -96,6 +97,7 @@ def core(config: ConfigDict, mode: Mode, tokens: jax.Array, places: slice | jax.
     states = mode.tap("final", states)
     if computed is wanted:
         return states
+    # `states` holds only the last `computed.count` tokens, so shift the positions to index it.
     return Rows(wanted.positions - (length - computed.count), computed.count).pick(states)
 
 

@@ -1,8 +1,8 @@
 """The operations from which the models are built, in plain JAX.
 
 A function marked `@replaceable` has a faster form in `models/cpu/`. The plain function is the
-definition: edit it freely. Every run compares the two before it starts, and uses the plain one if
-they differ.
+definition: edit it freely. A run uses the faster form only if the plain one is unedited and the two
+give the same numbers.
 """
 
 import contextlib
@@ -136,4 +136,5 @@ def combine_moments(
     coarse, fine, square, rest, within = average(jnp.stack(parts))
     mean = coarse + fine
     between = (square - coarse * coarse) + (rest - fine * (mean + coarse))
+    # Rounding can make `between` negative. This raises it to 0, and keeps its gradient.
     return mean, within + between - jax.lax.stop_gradient(jnp.minimum(between, 0))

@@ -41,7 +41,10 @@ class Positions:
         return tokens
 
     def rotate(self, x: jax.Array, rows: Rows) -> jax.Array:
-        """Changes a layer's queries, or its keys: [B, H, R, K], of the tokens at `rows`."""
+        """Changes a layer's queries, or its keys: [B, H, R, K], of the tokens at `rows`.
+
+        It may make parameters with `hk.get_parameter`. The queries and keys then share them.
+        """
         return x
 
     def score_bias(self, length: int) -> ScoreBias | None:

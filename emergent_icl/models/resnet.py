@@ -56,7 +56,7 @@ def stem(
     norm: Callable[[jax.Array], jax.Array],
     next_kernels: Sequence[jax.Array],
 ) -> list[jax.Array]:
-    """Convolution, batch norm, ReLU and max-pool. Returns that under each of `next_kernels`.
+    """Convolution, batch norm, ReLU and max-pool, and then each of `next_kernels` separately.
 
     Those 1x1 convolutions belong to the first block. They are applied here so that a faster form
     need not hold the stem's output, which is the largest array of the model.

@@ -110,7 +110,7 @@ class Layer(hk.Module):
         query = self.project("query", rows.pick(input_of("query")))
         heads = attend_to_tokens(self, query, input_of("key"), input_of("value"), rows)
         heads = self.tap("heads", heads)  # [B, H, R, K]
-        merged = heads.swapaxes(1, 2).reshape(len(x), rows.count, -1)  # [B, R, D]
+        merged = heads.swapaxes(1, 2).reshape(len(x), rows.count, -1)  # Heads side by side.
         return dense(self.config, self.config.width, "output", to_residual=True)(merged)
 
     @hk.transparent
@@ -156,6 +156,8 @@ def attend_to_tokens(
     bias = positions.score_bias(rows.length)
 
     attend = functools.partial(attention, bias=bias, linear=config.attention == "linear")
-    if layer.mode.hook:  # It sees all the weights at once.
+    if layer.mode.hook:  # A hook needs the weights whole, so the queries are not cut into blocks.
         return attend(query, key, value, rows, tap=functools.partial(layer.tap, "attention"))
+    if hk.running_init():  # Haiku cannot make a parameter inside the loop over blocks.
+        return attend(query, key, value, rows)
     return attend_in_blocks(attend, query, key, value, rows)

@@ -156,8 +156,8 @@ class Writer:
             f"{name!r} is one of `table`'s own columns. Give the new result another name.",
         )
         require(
-            f"{name}/accuracy" not in self._training_names | self.stored.keys(),
-            f"{name!r} already stands for {name}/accuracy. Give the new result another name.",
+            not any(key.startswith(f"{name}/") for key in (*self._training_names, *self.stored)),
+            f"{name!r} already stands for that evaluator's metrics. Give the result another name.",
         )
         earlier = self._definitions.get(name, self._definition)
         require(

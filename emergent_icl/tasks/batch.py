@@ -21,9 +21,11 @@ class Batch(types.SimpleNamespace):
     """
 
     def replace(self, **arrays: Any) -> "Batch":
+        """Returns a batch with these arrays added, or put in the place of those of their names."""
         return Batch(**vars(self) | arrays)
 
     def rows(self, index: Any) -> "Batch":
+        """Returns some of the sequences, chosen by a slice, an array of integers or a mask."""
         return jax.tree.map(lambda array: array[index], self)
 
     def __len__(self) -> int:
@@ -41,9 +43,18 @@ class Batch(types.SimpleNamespace):
 
 
 class Targets(NamedTuple):
-    values: Any  # [N, R, ...]: what should be predicted.
-    weights: Any  # [N, R]: the loss is the weighted sum, over the sum of the weights' magnitudes.
-    places: slice = EVERY  # The R tokens at which the predictions are read.
+    """What a model should predict for a batch.
+
+    Attributes:
+      values: The right answers, [N, R, ...].
+      weights: Of each prediction, [N, R]. The loss is the weighted sum of the predictions' losses,
+        divided by the sum of the weights' magnitudes.
+      places: The R tokens at which the predictions are read.
+    """
+
+    values: Any
+    weights: Any
+    places: slice = EVERY
 
 
 class Score(NamedTuple):

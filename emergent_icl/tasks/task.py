@@ -25,7 +25,8 @@ from emergent_icl.tasks.measures import Measure
 from emergent_icl.tasks.shown import Arrays, Shown
 
 Facts = Mapping[str, Any]  # What run.json records of the data, as JSON values.
-Measured = Mapping[str, np.ndarray]  # Each measure of all of an evaluator's sequences, by name.
+# From a measure's name to its values on all of one evaluator's sequences.
+Measured = Mapping[str, np.ndarray]
 Reported = Mapping[str, np.ndarray | Score]
 
 
@@ -123,7 +124,18 @@ class Task(abc.ABC):
         """
 
     def targets(self, batch: Batch, training: bool) -> Targets:
-        """Returns what to predict, at which tokens, and each prediction's weight in the loss."""
+        """Says what to predict. By default that is `batch.targets`, all with the same weight.
+
+        Args:
+          batch: Sequences from `sample`.
+          training: Whether they are for training, which may score other tokens than evaluation.
+
+        Returns:
+          The right answers, their weights in the loss, and the tokens at which they are read.
+
+        Example:
+          return Targets(batch.targets, batch.is_scored, self.places)
+        """
         require("targets" in batch, f"The batches of task={self.config.task} need `targets`.")
         require(
             isinstance(self.places, slice) and batch.targets.ndim > 1,
@@ -136,19 +148,61 @@ class Task(abc.ABC):
     # for a part of the sequences at a time, and then `scores` runs in NumPy on all of them.
 
     def references(self, name: str, batch: Batch) -> Mapping[str, np.ndarray]:
-        """Returns arrays to add to an evaluator's batch, such as an exact predictor's answers."""
+        """Computes what is too slow to repeat at each evaluation, such as an exact answer.
+
+        Args:
+          name: The evaluator's.
+          batch: All of its sequences.
+
+        Returns:
+          Arrays with a row for each sequence. They join the batch that `measure` is given.
+
+        Example:
+          return {"least_squares": solve(batch.values)}
+        """
         return {}
 
     def measure(self, outputs: jax.Array, batch: Batch) -> Mapping[str, jax.Array]:
-        """Returns measures beside `loss`: of each sequence, [B], or of each prediction, [B, R]."""
+        """Measures predictions in other ways than by their loss.
+
+        Args:
+          outputs: From `read_out`, [B, R, ...].
+          batch: Their sequences, with the arrays from `references`.
+
+        Returns:
+          Each measure by name: of each sequence, [B], or of each prediction, [B, R].
+
+        Example:
+          return {"accuracy": outputs.argmax(-1) == batch.targets}
+        """
         return {}
 
     def scores(self, name: str, batch: Batch, measured: Measured) -> Reported:
-        """Returns what the evaluator `name` reports, given the measures of all its sequences."""
+        """Chooses what an evaluator reports. By default that is every measure.
+
+        Args:
+          name: The evaluator's.
+          batch: All of its sequences.
+          measured: `loss` and the results of `measure`, for all of those sequences.
+
+        Returns:
+          Arrays by name, whose means become the run's metrics.
+
+        Example:
+          return {**measured, "last_loss": measured["loss"][:, -1]}
+        """
         return measured
 
     def chance(self, name: str, batch: Batch) -> float | None:
-        """Returns the accuracy of the best guess that ignores the query, if the task has one."""
+        """Gives the line of chance that figures draw.
+
+        Args:
+          name: The evaluator's.
+          batch: All of its sequences.
+
+        Returns:
+          The accuracy of the best guess that ignores the query, or None if there is no accuracy.
+        """
         return None
 
     # Display.

@@ -57,8 +57,8 @@ class Experiment:
       metrics: One row for each evaluation so far.
 
     Example:
-      >>> config = emergent_icl.get_config("quick", {"steps": 1_000})  # doctest: +SKIP
-      >>> emergent_icl.Experiment(config, "runs/first").run()["icl/accuracy"]  # doctest: +SKIP
+      config = emergent_icl.get_config("quick", {"steps": 1_000})
+      emergent_icl.Experiment(config, "runs/first").run()["icl/accuracy"]
     """
 
     state: State

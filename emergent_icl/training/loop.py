@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 OnEnd = Callable[["Experiment", BaseException | None], None]
 OnStep = Callable[["Experiment"], None]
 
-_UNTIMED = 10**9  # Microseconds a step. So the first call, which compiles, takes only one step.
+# The microseconds that a step is assumed to take until one is timed. It is so long that the first
+# call, which compiles, takes only one step.
+_UNTIMED = 10**9
 
 
 def train(

@@ -55,7 +55,8 @@ class Pieces:
 
             if not self.rows:
                 return add(sums, every_row), None
-            # There is one turn, unless a sequence scores more rows than any of the probe did.
+            # A turn covers `self.rows` scored tokens of each sequence. That was enough for the
+            # sequences from which it was chosen, but one of these may have more.
             turns = ((weights != 0).sum(1).max() + self.rows - 1) // self.rows
             return jax.lax.fori_loop(0, turns, add_rows, sums), None
 

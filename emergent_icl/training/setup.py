@@ -56,7 +56,7 @@ class Setup:
     """
 
     def __init__(self, config: ConfigDict, resources: Resources, is_new: bool = True) -> None:
-        """A run that exists goes on without an evaluator that cannot be solved."""
+        """An evaluator that cannot be solved is an error if the run `is_new`, or else left out."""
         cache.cache_compilation()
         self.config = config
         self.resources = resources

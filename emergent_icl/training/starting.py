@@ -34,7 +34,7 @@ def open_run(setup: Setup, run: RunDir, recorder: Recorder) -> tuple[int, State 
     machine = {}
     if step < steps:
         machine = setup.stage(step + 1).devices.describe()
-        record = setup.record()
+        record = _with_dropped_measures(setup.record(), run)
     initial = None
     if latest:
         state = arrays.fill(setup.state_shapes(step), saved.state_of(latest), f"Checkpoint {step}")
@@ -69,6 +69,13 @@ def enter_stage(state: State, before: Programs, after: Programs) -> State:
         if name.startswith("optimizer/") and (restarts or differs):
             carried[name] = initial
     return arrays.fill(fresh, carried, "The stage before")
+
+
+def _with_dropped_measures(record: Record, run: RunDir) -> Record:
+    """Keeps the definitions of metrics that the run has stopped reporting, which may come back."""
+    earlier = run.record().get("behaviour", {}) if run.exists() else {}
+    measures = earlier.get("measures", {}) | record["behaviour"]["measures"]
+    return record | {"behaviour": record["behaviour"] | {"measures": measures}}
 
 
 def _first_state(programs: Programs, run: RunDir, record: Record) -> State:

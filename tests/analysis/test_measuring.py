@@ -150,7 +150,7 @@ def test_runs_measured_by_different_functions_are_not_pooled(sweep):
         ({"good": 1, "icl/accuracy": 1}, "Training records"),
         ({"step": 1}, "Training records"),
         *(({name: 1}, "own columns") for name in ("run", "state", "seed", "data.p_bursty")),
-        ({"icl": 1}, "already stands for icl/accuracy"),
+        ({"icl": 1}, "already stands for that evaluator's"),
     ],
 )
 def test_a_bad_result_is_refused_and_nothing_is_written(path, result, message):

@@ -8,6 +8,7 @@ from scipy import stats
 
 from emergent_icl import UserError
 from emergent_icl.analysis.report import intervals, verdicts
+from emergent_icl.runs import identity, sketches
 from emergent_icl.training.sweeping import planning
 from emergent_icl.training.sweeps import Check, Point, Sweep
 from tests import helpers
@@ -188,18 +189,25 @@ def test_a_short_run_that_never_learns_is_not_a_quick_one(tmp_path):
     assert (found.outcome, found.lower.latest) == ("open", [math.inf] * 3)
 
 
+def computing(loss):
+    """Returns the record of a run whose code gave this loss on the checks' inputs."""
+    parts = {name: [(0, {})] for name in identity.PARTS}
+    parts["loss"] = [(0, {"losses": sketches.of_array(np.full(4, loss))})]
+    return {"behaviour": {"steps": 10, "parts": parts, "rates": {}, "measures": {}}}
+
+
 @pytest.mark.parametrize(
     ("record", "pools"),
     [
         ({"data": {"fingerprint": "other", "path": "/b"}}, 3),
-        ({"computation": {"under": "a", "digests": {"training sequences": "2"}}}, 3),
-        ({"computation": {"under": "b", "digests": {"training sequences": "2"}}}, 3),
-        ({"computation": {"streams": "b", "digests": {"training sequences": "2"}}}, 2),
         ({"data": {"fingerprint": "f", "path": "/moved"}}, 2),
+        (computing(1.01), 3),
+        (computing(1.000001), 2),
+        ({}, 2),  # As a run of formats 1 to 3.
     ],
 )
 def test_runs_on_other_data_or_code_are_not_pooled(tmp_path, record, pools):
-    usual = {"computation": {"under": "a", "digests": {"training sequences": "1"}}}
+    usual = computing(1.0)
     records = {0: usual, 1: usual, 2: record}
     study = invented.sweep(tmp_path, SWEEP, [0.9] * 3 + [0.5] * 3, records=records)
     assert len({pool.label for pool in study.pools}) == pools

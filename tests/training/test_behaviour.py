@@ -3,13 +3,15 @@
 import json
 import shutil
 
+import haiku as hk
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
 
 import emergent_icl
 from emergent_icl import UserError
-from emergent_icl.models import network, positions
+from emergent_icl.models import network, positions, transformer
 from emergent_icl.runs import identity, sketches
 from emergent_icl.tasks.pairs import answers
 from tests import helpers
@@ -28,7 +30,7 @@ def test_a_real_edit_is_caught_and_named(name, record_property):
     part, edited = edits.REAL[name]
     behaviour = edited()
     change = identity.first_change(recorded_like(behaviour), behaviour)
-    record_property("difference", change)
+    record_property("difference", repr(change))
     assert change and change.part == part
 
 
@@ -36,7 +38,8 @@ def test_a_real_edit_is_caught_and_named(name, record_property):
 def test_a_harmless_edit_passes(name, record_property):
     behaviour = edits.HARMLESS[name]()
     recorded = recorded_like(behaviour)
-    record_property("difference", max(identity.changes(recorded, behaviour), key=lambda c: c.size))
+    largest = max(identity.changes(recorded, behaviour), key=lambda change: change.size)
+    record_property("difference", repr(largest))
     assert identity.first_change(recorded, behaviour) is None
     assert identity.redefined(recorded, behaviour) == []
 
@@ -140,3 +143,35 @@ def test_a_core_may_see_later_tokens_only_if_it_predicts_at_the_last(core, tmp_p
             train(config, tmp_path)
     assert not (tmp_path / "config.json").exists()
     assert train(tiny({"model.core": "own", "steps": 2}), tmp_path).step == 2
+
+
+def test_metrics_may_come_and_go_and_are_compared_at_later_steps_too(tiny_run, tmp_path):
+    def extend(steps, scale=None):
+        emergent_icl.METRICS["own"] = lambda z, y, view: view.task.loss(z, y) * scale(view.step)
+        train(tiny({"steps": steps, "metrics": ("own",) if scale else ()}), tmp_path / "run")
+
+    shutil.copytree(tiny_run, tmp_path / "run")
+    extend(8, lambda step: 1)
+    extend(10)
+    extend(12, lambda step: jnp.where(step >= 5, 100, 1))
+    table = emergent_icl.table(tmp_path / "run").set_index("step")
+    assert table["icl_until_10/own"].dropna().index.tolist() == [8]
+    assert table["icl/own"].dropna().index.tolist() == [12]
+    with pytest.raises(UserError, match="out of range"):
+        extend(20, lambda step: jnp.ones(2)[step // 10])
+
+
+def test_a_loaded_run_is_checked_at_its_own_step_and_for_a_new_parameter(tmp_path, monkeypatch):
+    emergent_icl.HOOKS["own"] = {"tokens": lambda x, view: 2 * x}
+    train(tiny({"steps": 5, "hooks": ("own",), "model.layers": 1}), tmp_path)
+    emergent_icl.load(tmp_path).evaluate()
+    emergent_icl.HOOKS["own"] = {"tokens": lambda x, view: 2 * x * (view.step < 5)}
+    with pytest.raises(UserError, match="forward pass changed at step 5"):
+        emergent_icl.load(tmp_path).evaluate()
+
+    def gated(*arguments, usual=transformer.attend_to_tokens):
+        return usual(*arguments) * hk.get_parameter("gate", (), init=jnp.ones)
+
+    monkeypatch.setattr(transformer, "attend_to_tokens", gated)
+    with pytest.raises(UserError, match="no longer fits its weights.*gate"):
+        emergent_icl.load(tmp_path).evaluate()

@@ -1,5 +1,9 @@
 """What trains is what was written: a shortcut is taken only if it gives the plain numbers."""
 
+import itertools
+import shutil
+import sys
+
 import haiku as hk
 import jax
 import jax.numpy as jnp
@@ -9,6 +13,7 @@ import pytest
 import emergent_icl
 from emergent_icl import UserError, tasks
 from emergent_icl.models import cpu, ends, network, ops, positions, transformer
+from emergent_icl.models.cpu import originals
 from emergent_icl.tasks import streams
 from tests import helpers
 from tests.tokens import common
@@ -84,6 +89,33 @@ def test_an_edit_to_a_plain_operation_acts_on_a_cpu(monkeypatch, tmp_path, capsy
     hooked = run.evaluate(hooks={"tokens": lambda x: x})
     assert run.evaluate() == pytest.approx(hooked, rel=1e-5)
     assert run.metrics["markov/loss"].iloc[-1] == pytest.approx(hooked["markov/loss"], rel=1e-5)
+
+
+def test_the_faster_forms_were_written_for_the_plain_code_as_it_is():
+    needed = {*cpu.FORMS, *itertools.chain(*originals.ABSORBED.values())}
+    present = {function.__qualname__: originals.checksum(function) for function in needed}
+    assert present == {one.__qualname__: usual for one, usual in originals.CHECKSUMS.items()}
+
+
+def test_an_edit_that_the_checks_inputs_do_not_bring_out_still_acts(tmp_path):
+    shutil.copytree(helpers.ROOT / "emergent_icl", tmp_path / "emergent_icl")
+    file = tmp_path / "emergent_icl/models/transformer.py"
+    cap = "    scores = jnp.clip(scores, -1e4, 1e4)\n"
+    file.write_text(file.read_text().replace("    if bias:\n", cap + "    if bias:\n"))
+    code = "from emergent_icl.training.checks import shortcuts; shortcuts.forms_for('cpu')"
+    _, errors = helpers.finish(helpers.spawn("-c", code, command=[sys.executable], cwd=tmp_path))
+    dropped = [line.split()[0] for line in errors.splitlines() if "faster form" in line]
+    assert dropped == ["transformer.attention", "transformer.attend_to_tokens"]
+
+
+def test_a_parameter_made_in_attention_trains_on_long_sequences(monkeypatch, tmp_path):
+    def gated(*arguments, usual=transformer.attention, **options):
+        return usual(*arguments, **options) * hk.get_parameter("gate", (), init=jnp.ones)
+
+    monkeypatch.setattr(transformer, "attention", gated)
+    monkeypatch.setattr(cpu, "FORMS", {})
+    run = common.train(common.tiny("markov", SMALL | {"data.length": 260}), tmp_path)
+    assert run.params["layer0"]["gate"] != 1
 
 
 def test_an_edit_to_a_faster_form_changes_no_number(monkeypatch, tiny_run, capsys):

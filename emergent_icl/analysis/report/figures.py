@@ -24,7 +24,7 @@ class _Arrangement(NamedTuple):
     pools: Sequence[SeedPool]
     names: dict[str, str]  # By a point's label, the name of its colour.
     legend_title: str
-    in_order: bool  # Whether the names are rising numbers.
+    in_order: bool  # Whether the setting is a number, so that the styles can follow its order.
     rows: Sequence[Axis]  # Each combination of these settings has a row of panels.
 
 

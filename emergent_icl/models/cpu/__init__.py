@@ -1,8 +1,8 @@
 """Faster forms of the models' operations, for XLA's CPU back end.
 
 None of these defines a model. Each stands in for a plain function, and only while the two agree:
-`training/checks/shortcuts.py` compares them for every run. Their gradients are written by hand,
-which rules out `jax.jvp`.
+`originals.py` notices an edit, and `training/checks/shortcuts.py` compares their numbers for every
+run. Their gradients are written by hand, which rules out `jax.jvp`.
 """
 
 from emergent_icl.models import blocks, ops, positions, resnet, transformer

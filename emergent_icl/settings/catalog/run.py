@@ -118,7 +118,12 @@ declare(
     may_change="on resuming",
 )
 declare("loss", "task", "The entry of `LOSSES` that training lowers; `task` is the task's own")
-fixed("metrics", (), "Entries of `METRICS` that every evaluator also reports")
+declare(
+    "metrics",
+    (),
+    "Entries of `METRICS` that every evaluator also reports",
+    may_change="on resuming",
+)
 fixed(
     "recipe",
     "paper",

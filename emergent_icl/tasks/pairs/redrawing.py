@@ -95,7 +95,8 @@ def _draw(strokes: np.ndarray, look: drawings.Look, canvas: int) -> np.ndarray:
     depth = ndimage.affine_transform(
         depth, np.full(2, 1 / scale), offset, (canvas, canvas), order=1, cval=-canvas
     )
-    # Each stroke keeps what is within half a pen of its own middle, so a thin one is never lost.
+    # Draw each stroke `pen` wide around its centre line. That line is found from the stroke's own
+    # depth, so that a thin stroke is not lost.
     half = scale * own_pen / 2
     middle = (ndimage.maximum_filter(depth, math.ceil(max(2 * half, pen)) + 2) + 0.5).clip(0, half)
     return depth > middle - pen / 2

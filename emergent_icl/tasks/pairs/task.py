@@ -191,7 +191,8 @@ class Pairs(Task):
         else:
             identity = whole.classes * self.dataset.sampler.classes.size.max() + whole.exemplars
         _, first, inverse = np.unique(identity, return_index=True, return_inverse=True)
-        rows, places = np.divmod(first[:, None], length)  # Where each is first shown, [M, 1].
+        # The sequence and the place at which each distinct item first appears, both [M, 1].
+        rows, places = np.divmod(first[:, None], length)
         if "items" in whole:
             items = Batch(items=whole.items[rows, places])
         else:

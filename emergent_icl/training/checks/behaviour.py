@@ -102,9 +102,10 @@ class Checks:
                 config = stages.config_at(self._config, trial.start + 1, examining=True)
                 evaluated = Model(tasks.of(config, self._memo))
             forward = forward_pass(evaluated, first.weights, inputs.example(described), {})
-            for step in trial.steps:
+            for step in self._evaluated_steps(trial):
                 outputs = forward(step)
                 parts[identity.FORWARD_PASS].append((step, {"outputs": sketches.of_array(outputs)}))
+            for step in trial.steps:
                 for name, found in trial.sketches(step).items():
                     parts[name].append((step, found))
             parts["training sequences"].append((trial.start, _training_sequences(trial)))
@@ -120,6 +121,14 @@ class Checks:
             "rates": rates,
             "measures": definitions.of_metrics(first, self._evaluators(), outputs.shape[2:]),
         }
+
+    def _evaluated_steps(self, trial: Trial) -> list[int]:
+        """A hook also sees the run's last step, at which the model is evaluated but not trained."""
+        last = self._config.steps
+        reaches_last = trial.start < last == trial.end and last not in stages.configs(self._config)
+        if reaches_last and trial.model.task.config.hooks:
+            return [*trial.steps, last]
+        return trial.steps
 
     def _evaluators(self) -> list[str]:
         """Returns the run's evaluators, without those that it leaves out."""

@@ -57,13 +57,16 @@ def of_metrics(
         measures = scoring.task_measures(made_up_outputs(noise, batch), targets, view)
         return scoring.Measured(measures, Batch(), targets.weights)
 
-    def users_metrics(noise: jax.Array, batch: Batch, weights: Weights, store: Store) -> Batch:
-        """These may read activations, and so need the model."""
-        result = model(weights, batch, 0, Mode(store=store), record=True)
+    def users_metrics(
+        noise: jax.Array, batch: Batch, weights: Weights, store: Store, step: jax.Array
+    ) -> Batch:
+        """These may read the step, and activations, for which they need the model."""
+        result = model(weights, batch, step, Mode(store=store), record=True)
         return scoring.users_metrics(made_up_outputs(noise, batch), result.targets, result.view)
 
     measure = inputs.compile_quickly(task_measures, check_indices=True)
     measure_own = inputs.compile_quickly(users_metrics, check_indices=True)
+    steps = [*inputs.round_steps(task.config.steps), task.config.steps]
     definitions: dict[str, Sketches] = {}
     for name in evaluators:
         drawn = draws.probe(task, name, count)
@@ -71,18 +74,20 @@ def of_metrics(
         predictions = np.shape(task.targets(exam.batch, training=False).weights)
         noise = inputs.noise("outputs", (*predictions, *output_shape))
         scores = scoring.reported(task, exam, measure(noise, exam.batch))
-        found = {key: _sketch(score) for key, score in scores.items()}
-        if task.config.metrics:
-            few = slice(SEQUENCES)
-            own = measure_own(noise[few], exam.batch.rows(few), trial.weights, trial.store)
-            scoring.require_new_names(vars(own), found)
-            found |= {key: sketches.of_array(np.float32(one)) for key, one in vars(own).items()}
+        found = {key: {"scores": _sketch(score)} for key, score in scores.items()}
+        few = slice(SEQUENCES)
+        for step in steps if task.config.metrics else ():
+            arguments = (noise[few], exam.batch.rows(few), trial.weights, trial.store)
+            own = vars(measure_own(*arguments, np.int32(step)))
+            scoring.require_new_names(own, scores)
+            for key, values in own.items():
+                found.setdefault(key, {})[f"step {step}"] = sketches.of_array(np.float32(values))
         sequences = of_sequences(drawn)
-        definitions |= {f"{name}/{key}": {**sequences, "scores": one} for key, one in found.items()}
+        definitions |= {f"{name}/{key}": sequences | scored for key, scored in found.items()}
     return definitions
 
 
-def of_sequences(batch: Batch) -> Sketches:
+def of_sequences(batch: Batch) -> dict[str, sketches.Sketch]:
     """Sketches each array that a sampler drew."""
     arrays = {name: array for name, array in vars(batch).items() if name != "keys"}
     return {name: sketches.of_array(array) for name, array in arrays.items() if array is not None}

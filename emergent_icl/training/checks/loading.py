@@ -27,7 +27,11 @@ def require_same_forward_pass(
     start = stages.start_of(config, step)
     steps = [start]
     if config.hooks:
-        steps += [one for one in inputs.round_steps(step) if one > start]
+        checked = {*inputs.round_steps(step + 1), behaviour["steps"]}
+        # At the step where a stage begins, the record is of that stage, and this model is not.
+        steps += sorted(
+            one for one in checked - stages.configs(config).keys() if start < one <= step
+        )
     part = identity.PARTS[identity.FORWARD_PASS]
     with naming_users_code(), inputs.fixed_flags(devices.local[0]), ops.using({}):
         forward = forward_pass(
@@ -35,11 +39,15 @@ def require_same_forward_pass(
         )
         for one in steps:
             recorded = identity.at_step(behaviour["parts"][identity.FORWARD_PASS], one)
-            size = identity.distance(recorded, {"outputs": sketches.of_array(forward(one))}, part)
+            try:
+                outputs = forward(one)
+            except ValueError as error:  # Haiku names the parameter that the weights lack.
+                reason = f"the model no longer fits its weights ({str(error).split('. ')[0]})"
+                raise UserError(_refusal(saved, model, reason)) from error
+            size = identity.distance(recorded, {"outputs": sketches.of_array(outputs)}, part)
             if size > part.tolerance:
-                raise UserError(
-                    _refusal(saved, model, identity.Change(identity.FORWARD_PASS, one, size))
-                )
+                change = identity.Change(identity.FORWARD_PASS, one, size)
+                raise UserError(_refusal(saved, model, str(change)))
 
 
 def agreeing_forms(model: Model, devices: Devices) -> ops.Forms:
@@ -56,7 +64,7 @@ def _as_checked(model: Model) -> Model:
     return Model(task)
 
 
-def _refusal(saved: Saved, model: Model, change: identity.Change) -> str:
+def _refusal(saved: Saved, model: Model, reason: str) -> str:
     config = model.task.config
     advice = "Undo the edit to use the run."
     if names := ", ".join(settings.components(config, "hooks")):
@@ -65,6 +73,6 @@ def _refusal(saved: Saved, model: Model, change: identity.Change) -> str:
             "it, pass that as `hooks=` to evaluate, logits or loss."
         )
     return (
-        f"{saved.path} was trained by code that computed something else: {change}. {advice}"
+        f"{saved.path} was trained by code that computed something else: {reason}. {advice}"
         f"{resuming.edits(saved.sources, config)}"
     )

@@ -68,8 +68,8 @@ def edits(before: sources.Sources, config: ConfigDict) -> str:
 
 def _refusal(setup: Setup, run: RunDir, change: identity.Change) -> str:
     before = settings.differences(run.config(), setup.config)
-    before.pop("stages", None)
-    before.pop("data.path", None)
+    for key in ("stages", "data.path", "metrics"):
+        before.pop(key, None)
     if before:  # These may change on resuming only because the package's code does not read them.
         as_before = settings.changed(setup.config, {key: old for key, (old, _) in before.items()})
         behaviour = setup.resources.checks(as_before).behaviour()
@@ -133,7 +133,7 @@ def unrepeated(
     differing = []
     for key in present.keys() & recorded.keys():
         # Rounding can turn one answer, which moves an accuracy by one sequence's share.
-        slack = 0 if key.endswith("/loss") else 1.5 / config.eval_sequences
+        slack = 0 if key.endswith(("/loss", "/kl")) else 1.5 / config.eval_sequences
         allowed = slack + tolerance * max(abs(recorded[key]), 0.1)
         if abs(present[key] - recorded[key]) > allowed and not math.isnan(recorded[key]):
             differing.append(key)

@@ -1,8 +1,8 @@
 """Finds the faster ways to run a model that give the plain model's numbers.
 
-This is the one place that chooses the CPU's forms of the operations. An edit to a plain operation
-makes its form disagree, and a loss that looks across the batch makes shares and pieces disagree.
-What disagrees is not used.
+This is the one place that chooses the CPU's forms of the operations. The form of an edited operation
+is not used, and nor is a form that gives other numbers. A loss that looks across the batch gives
+other numbers if devices share the batch or it is cut into pieces, so it gets the batch whole.
 """
 
 import dataclasses
@@ -15,6 +15,7 @@ import numpy as np
 
 from emergent_icl.errors import UserError, log, require
 from emergent_icl.models import cpu, ops
+from emergent_icl.models.cpu import originals
 from emergent_icl.runs import identity
 from emergent_icl.tasks.batch import Batch, joined
 from emergent_icl.tasks.forward import Model
@@ -28,8 +29,14 @@ _MISFITS = (TypeError, ValueError, KeyError, AttributeError, IndexError, Asserti
 
 
 def forms_for(platform: str) -> ops.Forms:
-    """Returns the faster forms that a platform has."""
-    return cpu.FORMS if platform == "cpu" else {}
+    """Returns the faster forms that a platform has, but for those of edited operations."""
+    if platform != "cpu":
+        return {}
+    forms = dict(cpu.FORMS)
+    for operation in filter(originals.is_edited, cpu.FORMS):
+        del forms[operation]
+        _say_plain(operation)
+    return forms
 
 
 def for_training(trial: Trial, platform: str) -> Shortcuts:
@@ -56,7 +63,8 @@ def for_training(trial: Trial, platform: str) -> Shortcuts:
 
 def for_evaluation(model: Model, example: Batch, platform: str) -> ops.Forms:
     """Returns the forms under which a model gives its plain outputs on `example`."""
-    if not forms_for(platform):
+    candidates = forms_for(platform)
+    if not candidates:
         return {}
     shapes = model.layout.shapes
     plain = forward_pass(model, shapes, example, {})(0)
@@ -68,7 +76,7 @@ def for_evaluation(model: Model, example: Batch, platform: str) -> ops.Forms:
             return False
         return _difference([outputs], [plain]) <= identity.PARTS[identity.FORWARD_PASS].tolerance
 
-    return _agreeing(forms_for(platform), agree)
+    return _agreeing(candidates, agree)
 
 
 def _agreeing(forms: ops.Forms, agree: Callable[[ops.Forms], bool]) -> ops.Forms:
@@ -79,13 +87,17 @@ def _agreeing(forms: ops.Forms, agree: Callable[[ops.Forms], bool]) -> ops.Forms
         if agree(more):
             return more
         if len(candidates) == 1:
-            name = f"{candidates[0].__module__.rpartition('.')[2]}.{candidates[0].__name__}"
-            log(f"{name} differs from its faster form in models/cpu, so the plain one is used.")
+            _say_plain(candidates[0])
             return chosen
         half = len(candidates) // 2
         return extend(extend(chosen, candidates[:half]), candidates[half:])
 
     return extend({}, list(forms)) if forms else {}
+
+
+def _say_plain(operation: Callable) -> None:
+    name = f"{operation.__module__.rpartition('.')[2]}.{operation.__name__}"
+    log(f"{name} differs from its faster form in models/cpu, so the plain one is used.")
 
 
 def _sequences_are_independent(trial: Trial) -> bool:
