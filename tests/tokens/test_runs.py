@@ -55,7 +55,7 @@ def test_the_curves_show_each_reference_beside_the_model(chains):
     (panel,) = (ax for ax in chains.plot_curves().axes if ax.get_title() == "KL divergence")
     levels = {line.get_label(): line.get_ydata()[-1] for line in panel.lines}
     assert levels["Markov chains"] == chains.metrics["markov/kl"].iloc[-1]
-    assert levels["New tasks, bigram"] == chains.metrics["fresh/kl@bigram"].iloc[-1]
+    assert levels["New tasks, kl of bigram"] == chains.metrics["fresh/kl@bigram"].iloc[-1]
 
 
 def test_a_warm_start_takes_the_weights(chains, folder):

@@ -63,10 +63,10 @@ def reference(tmp_path_factory):
     return folder
 
 
-def start_hosts(folder, step, **env):
+def start_hosts(folder, step, *flags, **env):
     """Returns two hosts, once each holds a run at that step's evaluation."""
     (folder / f"hold{step}").touch()
-    hosts = [start(folder, "--distributed", "--parallel=1", **env) for _ in range(2)]
+    hosts = [start(folder, "--distributed", "--parallel=1", *flags, **env) for _ in range(2)]
     while len(trained(folder)) < step and all(host.poll() is None for host in hosts):
         time.sleep(0.05)
     assert len({line[4] for line in trained(folder)}) == 2, helpers.finish(hosts[0])
@@ -85,14 +85,14 @@ def test_the_first_host_is_lost_and_the_other_finishes_its_runs(reference, tmp_p
 
 @pytest.mark.xdist_group("placement")
 def test_two_hosts_of_devices_are_preempted_and_eight_devices_finish(reference, tmp_path):
-    hosts = start_hosts(tmp_path, 2, JAX_NUM_CPU_DEVICES="2")
+    hosts = start_hosts(tmp_path, 2, "--config.checkpoint_every=6", JAX_NUM_CPU_DEVICES="2")
     for host in hosts:
         host.send_signal(signal.SIGTERM)
     (tmp_path / "hold2").unlink()
     for host in hosts:
         helpers.finish(host, 143)
     saved = [RunDir.at(run).saved_steps() for run in tmp_path.glob("s/runs/*/seed*")]
-    assert saved == [[2], [2]]  # Not a step at which a run saves of its own accord.
+    assert saved == [[4], [4]]  # The steps after an evaluation are under way during its callback.
     helpers.finish(start(tmp_path, JAX_NUM_CPU_DEVICES="8"))
     assert_same_sweep(tmp_path, reference, rounding=1e-5)
     later = trained(tmp_path)[2:]

@@ -1,7 +1,7 @@
 """Finds the faster ways to run a model that give the plain model's numbers.
 
-This is the one place that chooses the CPU's forms of the operations. The form of an edited operation
-is not used, and nor is a form that gives other numbers. A loss that looks across the batch gives
+This is the one place that chooses the CPU's forms of the operations. It leaves out the form of an
+edited operation, and any form that gives other numbers. A loss that looks across the batch gives
 other numbers if devices share the batch or it is cut into pieces, so it gets the batch whole.
 """
 
