@@ -110,6 +110,8 @@ class Experiment:
             loop.train([self], request, on_end=lambda _, failure: failures.append(failure))
             if failures[0]:
                 raise failures[0]
+            if request.signal_number:  # It arrived during the last evaluation or save.
+                raise self._stopped(request.signal_number)
         return self.metrics[-1]
 
     def blocks(self, step: int) -> Iterator[Batch]:
@@ -204,8 +206,7 @@ class Experiment:
         except Exception as error:
             return error
         if isinstance(failure, Stopped):
-            message = f"Stopped and saved at step {self.step}. The same command resumes."
-            return Stopped(message, failure.signal_number)
+            return self._stopped(failure.signal_number)
         if isinstance(failure, DivergedError):
             last = f"is at step {self._saved_step}" if self._saved_step else "does not exist"
             return DivergedError(
@@ -213,6 +214,10 @@ class Experiment:
                 f"{last}. Lower optimizer.learning_rate or set optimizer.clip_norm."
             )
         return failure
+
+    def _stopped(self, signal_number: int) -> Stopped:
+        message = f"Stopped and saved at step {self.step}. The same command resumes."
+        return Stopped(message, signal_number)
 
     def _finish_writing(self, failure: BaseException | None) -> None:
         if failure is None or isinstance(failure, Stopped | DivergedError):
