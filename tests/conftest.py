@@ -1,3 +1,5 @@
+import dataclasses
+import gc
 import importlib.metadata
 import os
 
@@ -11,12 +13,44 @@ if importlib.metadata.version("jax").startswith("0.10."):
     quickly = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault("XLA_FLAGS", quickly)
 
+import jax
+
 import emergent_icl
 from emergent_icl import settings, tasks
 from emergent_icl.data import kinds, sources
-from emergent_icl.models import network, positions
+from emergent_icl.models import network, positions, resnet
 from emergent_icl.training import sweeps
+from emergent_icl.training.setup import Resources
 from tests import helpers
+
+gc.set_threshold(100_000)  # Tracing makes many short-lived objects.
+
+MAPPINGS = [
+    *(settings.SETTINGS, kinds.KINDS, sources.SOURCES, tasks.TASKS, sweeps.SWEEPS),
+    *(network.CORES, network.ENCODERS, positions.POSITIONS),
+    *(emergent_icl.HOOKS, emergent_icl.LOSSES, emergent_icl.METRICS, emergent_icl.CALLBACKS),
+    *(emergent_icl.OPTIMIZERS, emergent_icl.SCHEDULES, emergent_icl.INTERVENTIONS),
+]
+SHIPPED = [dict(mapping) for mapping in MAPPINGS]
+CHECKED = {}
+# The tests of these modules are about the checks, or patch code that the checks run.
+ALWAYS_CHECKED = ("behaviour", "shortcuts", "own_code", "identity", "plugins", "upgrades")
+# `make test-quick` runs these: the models, the tasks, the data and the settings.
+QUICK = (
+    *("tests/settings/", "tests/tasks/test_measures", "tests/tasks/test_indices"),
+    *("tests/models/test_cpu", "tests/models/test_pieces", "tests/test_imports"),
+    *("tests/data/test_samplers", "tests/data/test_sources", "tests/data/test_presentation"),
+    *("tests/data/test_arrays", "tests/data/test_folders", "tests/data/test_texts"),
+    *("tests/tokens/test_markov", "tests/tokens/test_recall", "tests/tokens/test_text"),
+    *("tests/tokens/test_cores", "tests/analysis/test_verdicts", "tests/analysis/test_plot"),
+    *("tests/training/test_checkpoints", "tests/training/test_experiment.py::test_a_run_dir"),
+)
+
+
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.nodeid.startswith(QUICK):
+            item.add_marker("quick")
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -28,29 +62,41 @@ def _private_cache(tmp_path_factory):
     from emergent_icl.storage import cache
 
     cache.cache_compilation()
+    jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True)
 def _own_mappings():
     """Takes back whatever a test, or a file that it ran, has declared or added."""
-    mappings = [
-        *(
-            settings.SETTINGS,
-            kinds.KINDS,
-            sources.SOURCES,
-            network.CORES,
-            network.ENCODERS,
-            positions.POSITIONS,
-        ),
-        *(emergent_icl.HOOKS, emergent_icl.LOSSES, emergent_icl.METRICS, emergent_icl.CALLBACKS),
-        *(emergent_icl.OPTIMIZERS, emergent_icl.SCHEDULES, emergent_icl.INTERVENTIONS),
-        *(tasks.TASKS, sweeps.SWEEPS, positions.POSITIONS),
-    ]
-    before = [dict(mapping) for mapping in mappings]
+    before = [dict(mapping) for mapping in MAPPINGS]
     yield
-    for mapping, entries in zip(mappings, before):
+    for mapping, entries in zip(MAPPINGS, before):
         mapping.clear()
         mapping.update(entries)
+
+
+@pytest.fixture(autouse=True)
+def _shared_checks(request, monkeypatch):
+    """Checks the package's own code once for each config. It is half the cost of a tiny run."""
+    usual = Resources.checks
+
+    def checks(resources, config):
+        if MAPPINGS == SHIPPED:
+            key = (resources.devices.platform, resnet._CHANNELS)
+            resources = dataclasses.replace(resources, checked=CHECKED.setdefault(key, {}))
+        return usual(resources, config)
+
+    if request.path.stem.removeprefix("test_") not in ALWAYS_CHECKED:
+        monkeypatch.setattr(Resources, "checks", checks)
+
+
+@pytest.fixture
+def short_resnet(monkeypatch, tmp_path):
+    """Leaves the ResNet one of its four groups. Returns a flag that does so in another process."""
+    monkeypatch.setattr(resnet, "_CHANNELS", ())
+    plugin = tmp_path / "short_resnet.py"
+    plugin.write_text("from emergent_icl.models import resnet\nresnet._CHANNELS = ()\n")
+    return f"--plugin={plugin}"
 
 
 def _outside_data(variable, what):

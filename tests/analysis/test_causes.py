@@ -90,7 +90,7 @@ def test_the_loss_is_that_of_evaluate_under_any_parameters(run, pair):
         run.with_params({})
 
 
-def test_derivatives_through_the_resnet_agree_with_finite_differences(tmp_path):
+def test_derivatives_through_the_resnet_agree_with_finite_differences(tmp_path, short_resnet):
     changes = {"model.encoder": "resnet", "model.layers": 1, "steps": 1, "batch_size": 2}
     helpers.train(helpers.tiny(changes | {"evaluators": ()}), tmp_path)
     run = emergent_icl.load(tmp_path)

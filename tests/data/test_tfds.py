@@ -116,9 +116,7 @@ def test_deep_pictures_keep_their_values(tfds, tmp_path, dtype):
 
 def test_many_readers_at_once_prepare_it_once(tfds, tmp_path, expected, monkeypatch):
     fetches, waiting = [], threading.Semaphore(0)
-    monkeypatch.setattr(
-        tfds_downloads, "log", lambda text: "Waiting" in text and waiting.release()
-    )
+    monkeypatch.setattr(tfds_downloads, "log", lambda text: "Waiting" in text and waiting.release())
     name = register(
         tfds, fetch=lambda _: fetches.append([waiting.acquire(timeout=60) for _ in range(2)])
     ).name

@@ -26,8 +26,8 @@ RESNET = {
 }
 
 
-def start(workdir, changes, processes, devices):
-    arguments = ["train", *helpers.flags(changes), f"--workdir={workdir}"]
+def start(workdir, changes, processes, devices, *flags):
+    arguments = ["train", *helpers.flags(changes), f"--workdir={workdir}", *flags]
     port, env = helpers.free_port(), {"JAX_NUM_CPU_DEVICES": str(devices)}
     cluster = [f"--coordinator=127.0.0.1:{port}", f"--num_processes={processes}"]
     return [
@@ -36,12 +36,12 @@ def start(workdir, changes, processes, devices):
     ]
 
 
-def test_layouts_agree_and_resume_each_others_checkpoints(tmp_path):
+def test_layouts_agree_and_resume_each_others_checkpoints(tmp_path, short_resnet):
     single, moved = tmp_path / "single", tmp_path / "moved"
     helpers.train(helpers.tiny(RESNET | {"steps": 8}), single)
     helpers.train(helpers.tiny(RESNET | {"steps": 2}), moved)
     for steps, processes, devices in ((4, 2, 2), (6, 1, 8)):
-        started = start(moved, RESNET | {"steps": steps}, processes, devices)
+        started = start(moved, RESNET | {"steps": steps}, processes, devices, short_resnet)
         outputs = [helpers.finish(process)[0] for process in started]
         assert ["accuracy" in output for output in outputs] == [True, False][:processes]
         assert emergent_icl.load(moved).step == steps

@@ -8,8 +8,7 @@ import pytest
 import emergent_icl
 from emergent_icl import settings
 from emergent_icl.errors import UserError
-from emergent_icl.runs.directory import RunDir
-from emergent_icl.runs.recorder import Recorder
+from emergent_icl.runs import identity
 from emergent_icl.training import configs
 from tests import helpers
 from tests.helpers import tiny, train
@@ -29,7 +28,7 @@ def scaled(config, mode, tokens, rows):
     return network.CORES["transformer"](config, mode, tokens * np.arange(8.0), rows)
 
 def late(x, view):
-    return jnp.where(view.step < 1500, x, 0)
+    return jnp.where(view.step < 3, x, 0)
 
 kinds.KINDS["recent"] = kinds.Kind(recent)
 kinds.KINDS["probe"] = kinds.Kind(kinds.iwl)
@@ -57,28 +56,27 @@ def prepared(folder, text):
     return helpers.setup(tiny(USES))
 
 
-@pytest.mark.parametrize(
-    ("old", "new", "message"),
-    [
-        ("classes[:, -2]", "classes[:, -3]", "its training sequences changed"),
-        ("Kind(kinds.iwl)", "Kind(kinds.ciwl)", "its evaluator probe changed"),
-        ("Kind(kinds.iwl)", "Kind(kinds.iwl, closed=True)", "its evaluator probe changed"),
-        ("np.eye(60)", "np.tri(60)", "is not what .* was trained on"),
-        ("np.arange(8.0)", "np.arange(1.0, 9)", "its model changed"),
-        ("1500", "1501", "its model changed"),
-        ("logits.max", "logits.min", "its training step changed"),
-    ],
-)
-def test_an_edit_counts_only_if_it_changes_what_is_computed(tmp_path, old, new, message):
-    setup, run = prepared(tmp_path, PLUGIN), RunDir.at(tmp_path / "run")
-    Recorder(run, setup.model.task.config, lambda: None).begin(setup.record(), {}, None)
+def test_an_edit_counts_only_if_it_changes_what_is_computed(tmp_path):
+    before = prepared(tmp_path, PLUGIN).record()
+
+    def difference(text):
+        after = prepared(tmp_path, text).record()
+        change = identity.first_change(before["behaviour"], after["behaviour"])
+        return identity.difference(before, after), change and change.part
+
     tidied = f'"""A study."""\n\n{PLUGIN}\nunused = 1  # A comment.'.replace("    ", "\t")
     tidied = tidied.replace("return jnp.where", "x.mean(); return jnp.where")
-    prepared(tmp_path, tidied.replace("late(", "after(").replace(": late", ": after")).require_same(
-        run
-    )
-    with pytest.raises(UserError, match=message):
-        prepared(tmp_path, PLUGIN.replace(old, new)).require_same(run)
+    assert difference(tidied.replace("late(", "after(").replace(": late", ": after")) == ("", None)
+    for old, new, expected in [
+        ("classes[:, -2]", "classes[:, -3]", ("code", "training sequences")),
+        ("Kind(kinds.iwl)", "Kind(kinds.ciwl)", ("measures", None)),
+        ("Kind(kinds.iwl)", "Kind(kinds.iwl, closed=True)", ("measures", None)),
+        ("np.eye(60)", "np.tri(60)", ("data", "stored data")),
+        ("np.arange(8.0)", "np.arange(1.0, 9)", ("code", "forward pass")),
+        ("step < 3", "step < 4", ("code", "forward pass")),
+        ("logits.max", "logits.min", ("measures", None)),
+    ]:
+        assert difference(PLUGIN.replace(old, new)) == expected, new
 
 
 def test_a_hook_a_loss_a_metric_and_callbacks_in_one_run(tiny_run, tmp_path):
@@ -108,7 +106,7 @@ def test_a_hook_a_loss_a_metric_and_callbacks_in_one_run(tiny_run, tmp_path):
 
     emergent_icl.HOOKS["answer"] = {"logits": lambda logits: logits}  # As a notebook would.
     for use in (run.evaluate, lambda: run.logits(run.sample("iwl"))):
-        with pytest.raises(UserError, match="its model changed"):
+        with pytest.raises(UserError, match="its forward pass changed"):
             use()
 
     del settings.SETTINGS["shift"], emergent_icl.HOOKS["answer"]

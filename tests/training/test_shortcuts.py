@@ -40,7 +40,7 @@ def test_a_shipped_task_takes_every_shortcut(name):
     assert found.forms == cpu.FORMS and found.shares and found.pieces
 
 
-def test_the_resnet_takes_every_form_and_shares_its_batch_but_is_not_cut_into_pieces():
+def test_the_resnet_takes_every_form_and_shares_its_batch_but_is_not_cut_into_pieces(short_resnet):
     changes = {"model.encoder": "resnet", "data.image_size": 12, "model.layers": 1}
     found = shortcuts(helpers.tiny(changes | {"evaluators": ("icl",)}))
     assert found.forms == cpu.FORMS and found.shares and not found.pieces

@@ -75,7 +75,7 @@ def assert_as_alone(configs, folder, kind=Accelerator):
 
 
 @pytest.mark.parametrize("name", ["markov", "recall", "text", "regression", "resnet"])
-def test_two_seeds_of_every_task(name, tmp_path, sizes):
+def test_two_seeds_of_every_task(name, tmp_path, sizes, short_resnet):
     if name == "resnet":
         changes = {"model.encoder": "resnet", "data.image_size": 12, "optimizer.name": "sgd"}
         config = tiny(SHORT | changes | {"steps": 4})
