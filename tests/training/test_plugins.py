@@ -127,7 +127,7 @@ def test_a_setting_that_a_run_left_at_its_default_is_not_needed_to_resume_it(tmp
 
 def test_a_loss_of_the_wrong_shape_is_refused(tmp_path):
     emergent_icl.LOSSES["flat"] = lambda logits, targets, view: logits[:, 0, 0]
-    with pytest.raises(UserError, match=r"a value for each target, \[8, 1\], not \[8\]"):
+    with pytest.raises(UserError, match=r"a value for each target, \[4, 1\], not \[4\]"):
         train(tiny({"loss": "flat"}), tmp_path / "run")
     assert not (tmp_path / "run/config.json").exists()
 

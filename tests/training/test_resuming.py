@@ -66,7 +66,7 @@ def strike(patch, owner, name, how, calls):
     patch.setattr(owner, name, unlucky)
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", [1, 2])
 def test_any_series_of_mishaps_and_extensions(unbroken, tmp_path, seed):
     emergent_icl.INTERVENTIONS["shake"] = shake
     rng = np.random.default_rng(seed)

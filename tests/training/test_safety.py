@@ -100,7 +100,7 @@ ABSURD = {
     "train --config.optimizer.warmup_steps=99999999999": "between 0 and 2,147,483,647",
     "train --config.model.width=8192 --config.model.layers=8": "Training needs",
     "train --config.batch_size=65536 --config.data.context_length=1024": "Training needs",
-    "train --config.eval_sequences=1000000 --config.data.context_length=1024": "Lower the number",
+    "train --config.eval_sequences=1000000 --config.data.context_length=1024": "Lower data.context",
     "train --config.data.num_classes=10000000 --config.data.image_size=4096": "Lower data.image",
     "train --config.data.num_classes=3200 --config.data.labels_per_class=10000": "Training needs",
     "train --config.data.burst_pattern=99999999999": "add up to at most",
