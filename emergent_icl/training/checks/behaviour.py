@@ -143,17 +143,18 @@ class Checks:
         """Draws again what a user's function may have taken from np.random or random."""
         first = self._trials[0]
         parts = self.behaviour()["parts"]
-        results = {"first weights": (parts["first weights"][0][1], updates.first_weights(first))}
+        results: dict[str, tuple[Sketches, Sketches]] = {
+            "first weights": (parts["first weights"][0][1], updates.first_weights(first))
+        }
         for trial in self._trials:
             recorded = identity.at_step(parts["training sequences"], trial.start)
             results[f"training sampler{_of(trial)}"] = (recorded, _training_sequences(trial))
             recorded = identity.at_step(parts["interventions"], trial.start)
             results[f"intervention{_of(trial)}"] = (recorded, updates.interventions(trial)[0][1])
         for name in self._evaluators():
-            once, again = (
-                definitions.of_sequences(draws.probe(first.model.task, name, 8)) for _ in range(2)
-            )
-            results[f"evaluator {name}"] = (once, again)
+            one = definitions.of_sequences(draws.probe(first.model.task, name, 8))
+            other = definitions.of_sequences(draws.probe(first.model.task, name, 8))
+            results[f"evaluator {name}"] = (one, other)
         for subject, (once, again) in results.items():
             require(
                 identity.distance(once, again, identity.Part()) <= identity.Part().tolerance,
