@@ -91,10 +91,10 @@ def _shared_checks(request, monkeypatch):
 
 
 @pytest.fixture
-def short_resnet(monkeypatch, tmp_path):
+def short_resnet(monkeypatch, tmp_path_factory):
     """Leaves the ResNet one of its four groups. Returns a flag that does so in another process."""
     monkeypatch.setattr(resnet, "_CHANNELS", ())
-    plugin = tmp_path / "short_resnet.py"
+    plugin = tmp_path_factory.mktemp("plugin") / "short_resnet.py"
     plugin.write_text("from emergent_icl.models import resnet\nresnet._CHANNELS = ()\n")
     return f"--plugin={plugin}"
 

@@ -228,7 +228,7 @@ class _StackLoop:
             with self._loop.failing(run):
                 try:
                     constants = self._stages[run].constants(run.step, run.step + steps)
-                    restart_loss = run.timetable.evaluation_is_due(run.step)
+                    restart_loss = run.timetable.is_regular_evaluation(run.step)
                     arguments[run] = Arguments(constants, run.feed.block(run.step), restart_loss)
                 except Exception:
                     self._loop.record([run])  # It keeps the steps that it has taken.

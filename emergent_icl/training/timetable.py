@@ -30,7 +30,7 @@ class Timetable:
 
     config: ConfigDict
 
-    def evaluation_is_due(self, step: int) -> bool:
+    def is_regular_evaluation(self, step: int) -> bool:
         """Whether a run would evaluate at this step even if it were not the last."""
         config = self.config
         if not step:
@@ -39,15 +39,14 @@ class Timetable:
 
     def evaluates(self, step: int) -> bool:
         """Whether the run evaluates at this step."""
-        return self.evaluation_is_due(step) or step == self.config.steps
+        return self.is_regular_evaluation(step) or step == self.config.steps
 
     def saves(self, step: int) -> bool:
         """Whether the run saves a checkpoint at this step."""
         config = self.config
-        is_due = step % config.checkpoint_every == 0 or step in logarithmic(
-            config.checkpoint_per_decade
-        )
-        return step > 0 and (is_due or step == config.steps)
+        is_periodic = step % config.checkpoint_every == 0
+        is_logarithmic = step in logarithmic(config.checkpoint_per_decade)
+        return step > 0 and (is_periodic or is_logarithmic or step == config.steps)
 
     def next_stop(self, step: int, microseconds_per_step: int) -> int:
         """Returns the step at which the call that starts from `step` must end."""
