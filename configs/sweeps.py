@@ -89,6 +89,25 @@ def burstiness_short(recipe: str) -> Sweep:
     return dataclasses.replace(sweep, base=base, show=("icl", "iwl"), published={}, source="")
 
 
+def fading(recipe: str) -> Sweep:
+    """Compares the usual data soon after in-context learning has emerged, and much later."""
+    lengths = {"paper": (60_000, 500_000), "small": (10_000, 200_000), "quick": (4_000, 20_000)}
+    early, late = lengths[recipe]
+    return Sweep(
+        [Point("early", {"steps": early}), Point("late", {"steps": late})],
+        base={"data.num_classes": 1_600}
+        if recipe == "quick"
+        else {"eval_every": 2_000, "checkpoint_every": 10_000},
+        title="Fading (Figure 2)",
+        axis="End of training",
+        show=_SHOWN,
+        claim="With longer training, in-context learning falls and in-weights learning rises.",
+        checks=[_rises("icl", "early", "late"), _rises("iwl", "late", "early")],
+        published={"late": published.BURSTINESS["0.9"]},
+        source=published.SOURCE,
+    )
+
+
 def classes(recipe: str) -> Sweep:
     count = 1_600 if recipe == "quick" else 1_613
     few = "100"
@@ -258,4 +277,4 @@ def _search(recipe: str) -> list[tuple[float, int]]:
 
 
 SIX = (burstiness, classes, polysemy, variation, zipf, architecture)
-MAKERS = {make.__name__: make for make in (*SIX, burstiness_short)}
+MAKERS = {make.__name__: make for make in (*SIX, burstiness_short, fading)}
