@@ -13,7 +13,11 @@ T = TypeVar("T")
 
 
 class UserError(ValueError):
-    """A setting, path or input that cannot work. The message says what would."""
+    """A setting, path or input that cannot work. The message says what would.
+
+    Example:
+      raise emergent_icl.UserError("data.lies=2 must be from 0 to 1.")
+    """
 
 
 class LeftOutError(UserError):
@@ -25,7 +29,14 @@ class UnsolvableError(UserError):
 
 
 class DivergedError(ArithmeticError):
-    """The loss or the parameters stopped being finite."""
+    """The loss or the parameters stopped being finite.
+
+    Example:
+      try:
+          experiment.run()
+      except emergent_icl.DivergedError:
+          print("Diverged by step", experiment.step)
+    """
 
 
 class Stopped(KeyboardInterrupt):

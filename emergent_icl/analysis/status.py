@@ -31,7 +31,7 @@ class Status:
 
     Attributes:
       folder: Its path inside the work directory.
-      state: One of new, started, stopped, diverged, finished and unreadable.
+      state: One of new, started, stopped, diverged, finished, dropped and unreadable.
       values: Its settings, by dotted key.
       step: The last step that it evaluated or saved.
       row: Its latest evaluation.
@@ -59,7 +59,12 @@ def read(workdir: files.PathLike) -> list[Status]:
     runs = directory.find(root, _SEARCH_DEPTH)
     with concurrent.futures.ThreadPoolExecutor(_THREADS if files.is_remote(root) else 1) as pool:
         begun = list(pool.map(lambda run: _read_run(run, root), runs))
-    by_folder = {status.folder: status for status in [*_planned(root), *begun]}
+    planned = _planned(root)
+    by_folder = {status.folder: status for status in planned if status.state == "new"}
+    dropped = {status.folder for status in planned} - by_folder.keys()
+    for status in begun:
+        state = "dropped" if status.folder in dropped else status.state
+        by_folder[status.folder] = dataclasses.replace(status, state=state)
     if not by_folder:
         raise UserError(f"{root} has no runs: {directory.contents(root)}.")
     return [by_folder[folder] for folder in sorted(by_folder)]
@@ -109,7 +114,7 @@ def _read_run(run: RunDir, root: files.Path) -> Status:
 
 
 def _planned(root: files.Path) -> list[Status]:
-    """Returns the runs that the sweeps in a work directory list, as if none had begun."""
+    """Returns the runs that the sweeps in a work directory list, each as new or dropped."""
     planned = []
     for path in files.children(root / "sweeps"):
         if path.suffix != ".json" or path.name.startswith("."):
@@ -117,12 +122,11 @@ def _planned(root: files.Path) -> list[Status]:
         try:
             manifest = migrations.manifest(files.read_json(path))
             for point in manifest["points"]:
-                if point["label"] in manifest.get("dropped", ()):
-                    continue
+                state = "dropped" if point["label"] in manifest.get("dropped", ()) else "new"
                 shared = settings.flatten(point["config"])
                 for run in point["runs"]:
                     values = shared | {"seed": run["seed"]} | run.get("tied", {})
-                    planned.append(Status(run["folder"], "new", values))
+                    planned.append(Status(run["folder"], state, values))
         except _MALFORMED:
             log(f"{path} does not describe a sweep, and is passed over.")
     return planned

@@ -33,6 +33,9 @@ def run(arguments: Sequence[str]) -> int:
     Returns:
       The exit status: 0 for success, 2 for a mistake in the command, 1 for divergence or a lack of
       disk or memory, and 128 plus the number of a signal.
+
+    Example:
+      status = cli.run(["train", "--config=quick", "--workdir=runs/quick"])
     """
     logging.getLogger("absl").setLevel(logging.ERROR)
     try:

@@ -28,6 +28,10 @@ class Pool:
       name: One of `POOLS`.
       members: The class numbers.
       cumulative: The running sum of their probabilities, or None if they are equally likely.
+
+    Example:
+      holdout = task.classes.pools["holdout"]
+      classes = holdout.distinct(rng, count, 2)
     """
 
     name: str

@@ -26,6 +26,10 @@ def bursty(rng: Generator, task: Sampler, pool: Pool, count: int) -> Sequences:
 
     Returns:
       The class, exemplar and label at each place. The query is last.
+
+    Example:
+      sequences = kinds.bursty(rng, task, pool, count)
+      sequences.labels[:, 0] = 0  # A kind of your own may change them.
     """
     pattern = task.data.burst_pattern
     require(

@@ -19,6 +19,9 @@ class Sequences(NamedTuple):
       classes: The class of each image.
       exemplars: Which of that class's exemplars is shown.
       labels: The label of each image. The last is the target, which the model never sees.
+
+    Example:
+      reversed_in_time = Sequences(*(array[:, ::-1] for array in sequences))
     """
 
     classes: np.ndarray
@@ -34,6 +37,10 @@ class Sampler:
       classes: The classes, their labels and their pools.
       data: `config.data`.
       always_new_items: Whether each class is one mean plus noise, as in the `gaussian` source.
+
+    Example:
+      def all_different(rng, task, pool, count):
+          return task.complete(rng, pool.distinct(rng, count, task.length))
     """
 
     classes: Classes
@@ -102,6 +109,9 @@ class Sampler:
 
         Returns:
           Labels [count, each].
+
+        Example:
+          two_for_each_sequence = task.random_labels(rng, count, 2)
         """
         return Pool("label", np.arange(self.classes.training_labels)).distinct(rng, count, each)
 

@@ -36,6 +36,10 @@ class Mode:
       wanted: The activations asked for by name. Costly ones exist only if they are.
       modules: While initialising, is filled with the module of each parameter's path.
       store: The task's arrays that stay on the device.
+
+    Example:
+      def embed(self, mode, batch):
+          return mode.tap("values", ends.linear_in(self.config, batch.values))
     """
 
     training: bool = False

@@ -31,19 +31,40 @@ class Positions:
     Attributes:
       config: The `model` section of the settings.
       reads: The package's settings that only this scheme, or a few, read.
+
+    Example:
+      class Ramp(Positions):
+          def add_to_tokens(self, tokens):
+              return tokens + jnp.linspace(0, 1, tokens.shape[1])[:, None]
+
+      POSITIONS["ramp"] = Ramp
     """
 
     config: ConfigDict
     reads: ClassVar[tuple[str, ...]] = ()
 
     def add_to_tokens(self, tokens: jax.Array) -> jax.Array:
-        """Changes the tokens [B, S, D], once, before the first layer."""
+        """Changes the tokens [B, S, D], once, before the first layer.
+
+        Args:
+          tokens: From the task's `embed`.
+
+        Returns:
+          Tokens of the same shape.
+        """
         return tokens
 
     def rotate(self, x: jax.Array, rows: Rows) -> jax.Array:
         """Changes a layer's queries, or its keys: [B, H, R, K], of the tokens at `rows`.
 
         It may make parameters with `hk.get_parameter`. The queries and keys then share them.
+
+        Args:
+          x: The queries or the keys.
+          rows: Which tokens they belong to.
+
+        Returns:
+          An array of the same shape.
         """
         return x
 
@@ -53,6 +74,16 @@ class Positions:
         This is called once in each layer, and may make parameters. The function that it returns
         may be called several times, each for some of the queries. `rows.distances()` tells it how
         far each query lies after each key.
+
+        Args:
+          length: The number of tokens in a sequence.
+
+        Returns:
+          A function of the queries [B, H, R, K] and their rows. Its result is added to the scores
+          [B, H, R, S].
+
+        Example:
+          return lambda query, rows: -0.1 * rows.distances()[:, None]
         """
         return None
 

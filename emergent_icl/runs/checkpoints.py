@@ -89,7 +89,8 @@ def load(folder: files.Path, step: int) -> Checkpoint:
       DamagedError: It is not what was saved.
       OSError: The disk or the network failed.
     """
-    path = paths(folder).get(step)
+    file = folder / f"{step}.npz"
+    path = file if file.exists() else paths(folder).get(step)
     if path is not None:
         try:
             return _read(path, step)

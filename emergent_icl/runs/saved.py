@@ -1,8 +1,10 @@
 """Opens saved weights, whether of a run directory, an exported file or the package."""
 
+import contextlib
 import dataclasses
 import functools
 import importlib.resources
+import numbers
 import os
 from collections.abc import Callable
 
@@ -91,11 +93,9 @@ def _arrays_at(run: RunDir, step: int | None) -> tuple[int, Arrays]:
     if step == 0:  # Format 1 did not save the initial weights, so they are computed again.
         require(run.record().get("began") == 1, f"{run.initial} is missing.")
         return 0, migrations.initial(run.config(), run.record()["data"], _arrays_at(run, None)[1])
-    try:
-        if step in run.saved_steps():
+    if isinstance(step, numbers.Real) and float(step).is_integer():
+        with contextlib.suppress(FileNotFoundError):
             return int(step), state_of(checkpoints.load(run.checkpoints, int(step)))
-    except FileNotFoundError:  # It was pruned after the listing.
-        pass
     available = ", ".join(map(str, run.saved_steps())) or "none"
     raise UserError(f"{run.path} has no checkpoint at step {step!r}. It has: {available}.")
 

@@ -21,11 +21,25 @@ class Batch(types.SimpleNamespace):
     """
 
     def replace(self, **arrays: Any) -> "Batch":
-        """Returns a batch with these arrays added, or put in the place of those of their names."""
+        """Returns a batch with these arrays added, or put in the place of those of their names.
+
+        Args:
+          **arrays: By name, each with a row for each sequence.
+
+        Example:
+          doubled = batch.replace(values=2 * batch.values)
+        """
         return Batch(**vars(self) | arrays)
 
     def rows(self, index: Any) -> "Batch":
-        """Returns some of the sequences, chosen by a slice, an array of integers or a mask."""
+        """Returns some of the sequences, chosen by a slice, an array of integers or a mask.
+
+        Args:
+          index: Which sequences.
+
+        Example:
+          first_ten = batch.rows(slice(10))
+        """
         return jax.tree.map(lambda array: array[index], self)
 
     def __len__(self) -> int:
@@ -50,6 +64,9 @@ class Targets(NamedTuple):
       weights: Of each prediction, [N, R]. The loss is the weighted sum of the predictions' losses,
         divided by the sum of the weights' magnitudes.
       places: The R tokens at which the predictions are read.
+
+    Example:
+      Targets(batch.targets[:, -1:], jnp.ones((len(batch), 1)), places=slice(-1, None))
     """
 
     values: Any

@@ -35,6 +35,10 @@ class View:
       training: Whether this pass is followed by an update.
       params: The parameters.
       activations: Those computed so far, after their hooks.
+
+    Example:
+      def silent_at_first(heads, view):
+          return jnp.where(view.step < 1_000, 0, heads)
     """
 
     task: Task

@@ -31,13 +31,25 @@ _USES_EMBEDDING_STD = If(
 
 
 class Sequences(NamedTuple):
-    """What a sampler returns."""
+    """What a sampler returns.
 
-    tokens: np.ndarray  # [N, S]: what the model is shown.
-    targets: np.ndarray  # [N, S]: what it should predict at each token.
-    scored: np.ndarray | bool = True  # Broadcasts to [N, S]: the predictions that count.
-    rank: np.ndarray | int = 0  # [N]: the frequency rank of the sequence's source, or 0 for none.
-    truth: np.ndarray | None = None  # [N, V]: the distribution of the last target, if it is known.
+    Attributes:
+      tokens: What the model is shown, [N, S].
+      targets: What it should predict at each token, [N, S].
+      scored: Which predictions count. It broadcasts to [N, S].
+      rank: The frequency rank of each sequence's source, [N], or 0 for none.
+      truth: The distribution of each sequence's last target, [N, V], if it is known.
+
+    Example:
+      tokens = rng.integers(10, size=(count, 16))
+      return Sequences(tokens, targets=np.maximum.accumulate(tokens, axis=1))
+    """
+
+    tokens: np.ndarray
+    targets: np.ndarray
+    scored: np.ndarray | bool = True
+    rank: np.ndarray | int = 0
+    truth: np.ndarray | None = None
 
     @classmethod
     def shifted(cls, stream: np.ndarray, **fields: Any) -> "Sequences":

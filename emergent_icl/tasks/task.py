@@ -49,6 +49,23 @@ class Task(abc.ABC):
       places: The tokens at which the model predicts.
       config: The settings of one stage of training.
       data: The `data` section of those settings.
+
+    Example:
+      class RunningSum(Task):
+          def sample(self, rng, name, count):
+              values = rng.normal(size=(count, 8, 1))
+              return Batch(values=values, targets=values.cumsum(1))
+
+          def embed(self, mode, batch):
+              return ends.linear_in(self.config, batch.values)
+
+          def read_out(self, mode, states):
+              return ends.linear_out(self.config, states, 1)
+
+          def loss(self, outputs, targets):
+              return ((outputs - targets) ** 2).sum(-1)
+
+      TASKS["running_sum"] = RunningSum
     """
 
     reads: Reads = ()
@@ -202,13 +219,23 @@ class Task(abc.ABC):
 
         Returns:
           The accuracy of the best guess that ignores the query, or None if there is no accuracy.
+
+        Example:
+          return 1 / self.data.ways
         """
         return None
 
     # Display.
 
     def show(self, batch: Batch) -> Shown:
-        """Returns the sequences in a form that can be drawn, and on which heads can be scored."""
+        """Returns the sequences in a form that can be drawn, and on which heads can be scored.
+
+        Args:
+          batch: Sequences from `sample`.
+
+        Example:
+          return tasks.shown.Arrays(batch)
+        """
         return Arrays(batch)
 
     def prompt(self, *given: Any) -> Shown:
@@ -226,7 +253,12 @@ class Task(abc.ABC):
     # The data.
 
     def check(self) -> None:
-        """Raises UserError for settings that cannot work. It must not read any data."""
+        """Raises UserError for settings that cannot work. It must not read any data.
+
+        Example:
+          if self.data.length < 2:
+              raise emergent_icl.UserError("data.length must be at least 2.")
+        """
         return
 
     def require_evaluator(self, name: str) -> None:

@@ -103,6 +103,9 @@ class Experiment:
         Raises:
           DivergedError: The loss stopped being finite. The last good checkpoint remains.
           KeyboardInterrupt: SIGTERM or Ctrl-C arrived, and a checkpoint was saved.
+
+        Example:
+          final = emergent_icl.Experiment(config, "runs/first").run()
         """
         failures: list[BaseException | None] = []
         self.begin(blocks)
@@ -119,7 +122,15 @@ class Experiment:
         return map(self._sampler(step), itertools.count(step // BLOCK_STEPS))
 
     def evaluate(self) -> Row:
-        """Scores the present weights on every evaluator."""
+        """Scores the present weights on every evaluator.
+
+        Returns:
+          Each metric under its key in metrics.jsonl.
+
+        Example:
+          experiment.run()
+          experiment.evaluate()["icl/accuracy"]
+        """
         require(
             self._has_weights,
             f"{self.directory.path} has no weights: train it, or restore its checkpoints.",

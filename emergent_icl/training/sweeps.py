@@ -25,6 +25,9 @@ class Point:
       changes: The settings that it sets, by dotted key.
       group: Shared by the points of a hyperparameter search.
       seeds: The most seeds that it gets, however many the sweep has.
+
+    Example:
+      Point("no bursts", {"data.p_bursty": 0.0})
     """
 
     label: str
@@ -47,6 +50,10 @@ class Check:
         A negative margin says that `higher` is at most that much lower.
       reaches: Compare the times at which runs first cross this level, so that `higher` is later.
         The margin is then a share of the earlier time.
+
+    Example:
+      Check("icl", higher="bursts", lower="no bursts")
+      Check("icl", higher="bursts", lower=0.75)
     """
 
     evaluator: str
@@ -77,6 +84,13 @@ class Sweep:
       recipe: The config at whose settings the claim is made.
       departures: The settings, such as `data.pairs=1`, in which the runs differ from that config.
         If there are any, the claim is not judged. Planning fills them in.
+
+    Example:
+      SWEEPS["bursts"] = Sweep(
+          [Point("none", {"data.p_bursty": 0.0}), Point("all", {"data.p_bursty": 1.0})],
+          claim="Bursts raise in-context learning.",
+          checks=[Check("icl", higher="all", lower="none")],
+      )
     """
 
     points: Sequence[Point]

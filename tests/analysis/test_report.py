@@ -286,11 +286,11 @@ def test_results_measured_afterwards_are_metrics_like_any_other(tmp_path):
     np.testing.assert_equal(frame["weight_norm"].to_numpy(), [0, 0, np.nan, 10, 11])
     np.testing.assert_equal(frame["icl/copied_queries"].to_numpy()[1:], [np.nan, 0.25, np.nan, 0])
     assert (tmp_path / "report/s.final.csv").read_text().splitlines()[:5] == [
-        "point,seed,steps,state,metric,final,window_mean",
-        "0,0,10,finished,icl/accuracy,0.6,0.6",
-        "0,0,10,finished,weight_norm,1.0,0.5",
-        "0,1,10,finished,icl/accuracy,0.6,0.6",
-        "0,1,10,finished,weight_norm,1.125,0.625",
+        "point,seed,steps,state,metric,final,window_mean,peak",
+        "0,0,10,finished,icl/accuracy,0.6,0.6,0.6",
+        "0,0,10,finished,weight_norm,1.0,0.5,1.0",
+        "0,1,10,finished,icl/accuracy,0.6,0.6,0.6",
+        "0,1,10,finished,weight_norm,1.125,0.625,1.125",
     ]
 
 
@@ -301,7 +301,7 @@ def test_a_report_shows_few_metrics_unless_told_which(tmp_path):
     assert studies.collect(tmp_path)[0].shown == ["waves/loss", "ood/loss"]
     page.write(tmp_path, metrics=["ood/spread"])
     lines = (tmp_path / "report/runs.final.csv").read_text().splitlines()
-    assert lines[1:] == ["runs,0,10,finished,ood/spread,0.3333,0.3333"]
+    assert lines[1:] == ["runs,0,10,finished,ood/spread,0.3333,0.3333,0.3333"]
     with pytest.raises(emergent_icl.UserError, match="'ood/spred'. Did you mean ood/spread"):
         page.write(tmp_path, metrics=["ood/spred"])
 

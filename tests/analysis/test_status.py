@@ -57,7 +57,7 @@ def test_a_sweep_in_a_bucket_lists_the_runs_that_have_not_begun(bucket):  # noqa
     path = bucket / "sweep/sweeps/p_bursty.json"
     manifest = files.read_json(path)
     files.write_json(path, manifest | {"dropped": [point["label"] for point in manifest["points"]]})
-    assert [run.state for run in status.read(bucket / "sweep")] == ["finished"] * 3
+    assert [run.state for run in status.read(bucket / "sweep")] == ["dropped"] * 3
 
 
 def test_a_folder_without_runs_is_an_error(tmp_path, capsys):

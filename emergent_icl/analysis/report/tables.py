@@ -61,6 +61,7 @@ def final_lines(study: Study) -> Iterator[Line]:
                     "metric": key,
                     "final": _rounded(run.final(key)) if measured else None,
                     "window_mean": _rounded(run.window_mean(key)) if measured else None,
+                    "peak": _rounded(run.curves[key].values.max()) if measured else None,
                 }
 
 
