@@ -1,4 +1,3 @@
-import dataclasses
 import gc
 import importlib.metadata
 import os
@@ -9,6 +8,7 @@ os.environ.setdefault("JAX_PLATFORMS", "cpu")
 os.environ.setdefault("JAX_NUM_CPU_DEVICES", "1")  # Tests of several devices start processes.
 # The models here are tiny, so compiling them well would take far longer than running them.
 os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+os.environ.setdefault("JAX_TRACEBACK_IN_LOCATIONS_LIMIT", "0")
 if importlib.metadata.version("jax").startswith("0.10."):
     quickly = "--xla_cpu_use_fusion_emitters=false --xla_cpu_parallel_codegen_split_count=1"
     os.environ.setdefault("XLA_FLAGS", quickly)
@@ -20,8 +20,7 @@ from emergent_icl import settings, tasks
 from emergent_icl.data import kinds, sources
 from emergent_icl.models import network, positions, resnet
 from emergent_icl.training import sweeps
-from emergent_icl.training.setup import Resources
-from tests import helpers
+from tests import helpers, unchecked
 
 gc.set_threshold(100_000)  # Tracing makes many short-lived objects.
 
@@ -31,10 +30,8 @@ MAPPINGS = [
     *(emergent_icl.HOOKS, emergent_icl.LOSSES, emergent_icl.METRICS, emergent_icl.CALLBACKS),
     *(emergent_icl.OPTIMIZERS, emergent_icl.SCHEDULES, emergent_icl.INTERVENTIONS),
 ]
-SHIPPED = [dict(mapping) for mapping in MAPPINGS]
-CHECKED = {}
-# The tests of these modules are about the checks, or patch code that the checks run.
-ALWAYS_CHECKED = ("behaviour", "shortcuts", "own_code", "identity", "plugins", "upgrades")
+# These modules, and any test marked `checked`, run the checks that tests/unchecked.py skips.
+CHECKED = ("test_behaviour", "test_shortcuts", "test_own_code", "test_identity", "test_plugins")
 # `make test-quick` runs these: the models, the tasks, the data and the settings.
 QUICK = (
     *("tests/settings/", "tests/tasks/test_measures", "tests/tasks/test_indices"),
@@ -51,6 +48,11 @@ def pytest_collection_modifyitems(items):
     for item in items:
         if item.nodeid.startswith(QUICK):
             item.add_marker("quick")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_runtest_setup(item):
+    unchecked.skipping = not (item.path.stem in CHECKED or item.get_closest_marker("checked"))
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -73,21 +75,6 @@ def _own_mappings():
     for mapping, entries in zip(MAPPINGS, before):
         mapping.clear()
         mapping.update(entries)
-
-
-@pytest.fixture(autouse=True)
-def _shared_checks(request, monkeypatch):
-    """Checks the package's own code once for each config. It is half the cost of a tiny run."""
-    usual = Resources.checks
-
-    def checks(resources, config):
-        if MAPPINGS == SHIPPED:
-            key = (resources.devices.platform, resnet._CHANNELS)
-            resources = dataclasses.replace(resources, checked=CHECKED.setdefault(key, {}))
-        return usual(resources, config)
-
-    if request.path.stem.removeprefix("test_") not in ALWAYS_CHECKED:
-        monkeypatch.setattr(Resources, "checks", checks)
 
 
 @pytest.fixture
@@ -132,5 +119,7 @@ def wikitext():
 def tiny_run(tmp_path_factory):
     """A finished run of `helpers.tiny()`. Tests that change it must copy it."""
     workdir = tmp_path_factory.mktemp("tiny") / "run"
-    helpers.train(helpers.tiny(), workdir)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(unchecked, "skipping", False)
+        helpers.train(helpers.tiny(), workdir)
     return workdir

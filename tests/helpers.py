@@ -21,6 +21,7 @@ ROOT = pathlib.Path(__file__).parent.parent
 COMMAND = [sys.executable, "-m", "emergent_icl"]
 # For a process that compiles as users' do.
 OPTIMISED = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "0", "XLA_FLAGS": ""}
+UNCHECKED = f"--plugin={ROOT}/tests/unchecked.py"
 TINY = {
     "steps": 6,
     "batch_size": 8,

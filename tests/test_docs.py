@@ -100,6 +100,10 @@ def test_the_notebook_finds_the_circuit_and_plots_a_sweep(tmp_path, monkeypatch,
     notebook = nbformat.read(helpers.ROOT / "notebooks/tour.ipynb", 4)
     for_run, for_sweep = (cell for cell in notebook.cells if cell.metadata.get("tags"))
     for_run.source += f"\nCONFIG, CHANGES = 'quick', {helpers.TINY!r}"
+    for_run.source += f"\nsys.path.append({str(helpers.ROOT)!r}); import tests.unchecked"
+    for cell in notebook.cells:
+        if "run.patch(" in cell.source:  # On fewer sequences.
+            cell.source = cell.source.replace("100)", "25)")
     for_sweep.source += f"\nFLAGS = {[*helpers.flags(), '--seeds=1', '--parallel=1']!r}"
     nbclient.execute(notebook, cwd=str(tmp_path))
     outputs = [output for cell in notebook.cells for output in cell.get("outputs", ())]

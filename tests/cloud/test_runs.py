@@ -28,7 +28,7 @@ def test_train_kill_resume_prune_and_load(bucket, storage, tiny_run, monkeypatch
             raise Refusal(503)
 
     storage.before = kill_in_the_second_save
-    process = helpers.spawn(*train)
+    process = helpers.spawn(*train, helpers.UNCHECKED)
     helpers.finish(process, -9)
     assert killed.is_set()
     storage.before = lambda request: None

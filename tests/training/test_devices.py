@@ -28,6 +28,7 @@ RESNET = {
 
 def start(workdir, changes, processes, devices, *flags):
     arguments = ["train", *helpers.flags(changes), f"--workdir={workdir}", *flags]
+    arguments.append(helpers.UNCHECKED)
     port, env = helpers.free_port(), {"JAX_NUM_CPU_DEVICES": str(devices)}
     cluster = [f"--coordinator=127.0.0.1:{port}", f"--num_processes={processes}"]
     return [

@@ -182,7 +182,8 @@ def test_a_non_finite_loss_stops_the_run_at_its_last_good_checkpoint(tmp_path):
 def test_in_context_learning_emerges_on_real_omniglot(omniglot_tfds, tmp_path):
     flags = ["--config=quick", "--config.steps=4000", "--config.evaluators=icl,iwl"]
     env = {"TFDS_DATA_DIR": omniglot_tfds, **helpers.OPTIMISED}
-    helpers.finish(helpers.spawn("train", *flags, f"--workdir={tmp_path}", env=env))
+    flags += [f"--workdir={tmp_path}", helpers.UNCHECKED]
+    helpers.finish(helpers.spawn("train", *flags, env=env))
     rows = helpers.metrics(tmp_path)
     assert rows[0]["icl/accuracy"] < 0.6 and rows[-1]["icl/accuracy"] > 0.75
     assert rows[-1]["iwl/accuracy"] < 0.05

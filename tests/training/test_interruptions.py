@@ -22,7 +22,7 @@ def uninterrupted(tmp_path_factory):
 
 
 def start(workdir, **options):
-    flags = [*helpers.flags(LONG), f"--workdir={workdir}"]
+    flags = [*helpers.flags(LONG), f"--workdir={workdir}", helpers.UNCHECKED]
     return helpers.spawn("train", *flags, env=helpers.OPTIMISED, **options)
 
 
@@ -62,7 +62,9 @@ def test_a_full_disk_leaves_the_earlier_checkpoints_whole(tiny_run, tmp_path):
         "cli.main()"
     )
     flags, command = [*helpers.flags(), f"--workdir={tmp_path}"], [sys.executable, "-c", script]
-    _, errors = helpers.finish(helpers.spawn("train", *flags, command=command), 1)
+    _, errors = helpers.finish(
+        helpers.spawn("train", *flags, helpers.UNCHECKED, command=command), 1
+    )
     assert "Earlier checkpoints are whole" in errors and "Traceback" not in errors
     assert RunDir.at(tmp_path).saved_steps() == [2, 4]
     helpers.train(helpers.tiny(), tmp_path)

@@ -31,6 +31,7 @@ RUNS, EVALUATIONS = 4, 3
 def start(folder, *flags, **env):
     (folder / "spy.py").write_text(SPY)
     own = ["--plugin=spy.py", "--grid=data.p_bursty=0,0.9", "--seeds=2", "--workdir=s", *flags]
+    own.append(helpers.UNCHECKED)
     env |= helpers.OPTIMISED
     return helpers.spawn("sweep", *helpers.flags(CHANGES), *own, cwd=folder, env=env)
 
@@ -43,8 +44,7 @@ def trained(folder):
 def assert_same_sweep(folder, reference, rounding=0.0):
     """Simulated devices share a pool of threads, whose sums round otherwise than one thread's."""
     runs = sorted(reference.glob("s/runs/*/seed*"))
-    for run in runs:
-        other = folder / run.relative_to(reference)
+    for run, other in zip(runs, sorted(folder.glob("s/runs/*/seed*")), strict=True):
         if rounding:
             assert helpers.metrics(other) == [
                 pytest.approx(r, rounding) for r in helpers.metrics(run)

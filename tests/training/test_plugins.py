@@ -111,7 +111,7 @@ def test_a_hook_a_loss_a_metric_and_callbacks_in_one_run(tiny_run, tmp_path):
 
     del settings.SETTINGS["shift"], emergent_icl.HOOKS["answer"]
     run = emergent_icl.load(tmp_path)
-    assert run.config.shift == 5 and "Label" in [ax.get_title() for ax in run.plot_curves().axes]
+    assert run.config.shift == 5 and "label" in [ax.get_title() for ax in run.plot_curves().axes]
     with pytest.raises(UserError, match="needs --plugin=FILE"):
         run.evaluate()
 

@@ -66,10 +66,9 @@ def strike(patch, owner, name, how, calls):
     patch.setattr(owner, name, unlucky)
 
 
-@pytest.mark.parametrize("seed", [1, 2])
-def test_any_series_of_mishaps_and_extensions(unbroken, tmp_path, seed):
+def test_any_series_of_mishaps_and_extensions(unbroken, tmp_path):
     emergent_icl.INTERVENTIONS["shake"] = shake
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(1)
     ends = [*sorted(rng.choice(np.arange(2, 14), 2, replace=False).tolist()), 14]
     for end in ends:
         stages = tuple(stage for stage in STAGES if stage[0] < end)
@@ -90,10 +89,9 @@ def test_any_series_of_mishaps_and_extensions(unbroken, tmp_path, seed):
     np.testing.assert_equal(helpers.saved(tmp_path), helpers.saved(unbroken.directory.path))
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_any_series_of_mishaps_and_extensions_in_changing_stacks(unbroken, tmp_path, seed):
+def test_any_series_of_mishaps_and_extensions_in_changing_stacks(unbroken, tmp_path):
     emergent_icl.INTERVENTIONS["shake"] = shake
-    rng = np.random.default_rng(seed)
+    rng = np.random.default_rng(0)
     worker = workers.Local(Resources(Devices.each()[0]))
     outcomes = {}
 

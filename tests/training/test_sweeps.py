@@ -140,7 +140,9 @@ def test_parallel_workers_run_a_users_sweep_past_runs_that_diverge_or_crash(tmp_
     (tmp_path / "own.py").write_text(OWN)
     own = helpers.flags({"data.source": "eye", "data.augment": False, "data.exemplars": 0})
     how = ["--config=own.py", "--sweep=rates", "--seeds=1", "--parallel=2", "--workdir=s"]
-    _, errors = helpers.finish(helpers.spawn("sweep", *own, *how, cwd=tmp_path), 1)
+    _, errors = helpers.finish(
+        helpers.spawn("sweep", *own, *how, helpers.UNCHECKED, cwd=tmp_path), 1
+    )
     outcomes = ("diverged", "ended with status 9", "finished")
     assert [errors.count(outcome) for outcome in outcomes] == [1, 2, 1]
     manifest = json.loads((tmp_path / "s/sweeps/rates.json").read_text())
