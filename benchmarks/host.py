@@ -12,6 +12,7 @@ import argparse
 import collections
 import contextlib
 import dataclasses
+import gc
 import math
 import os
 import pathlib
@@ -28,7 +29,7 @@ import psutil
 from ml_collections import ConfigDict
 
 from benchmarks import processes
-from emergent_icl import settings
+from emergent_icl import cli, settings
 from emergent_icl.data import pipeline
 from emergent_icl.runs.recorder import Recorder
 from emergent_icl.tasks import draws
@@ -170,6 +171,7 @@ def main() -> None:
     parser.add_argument("--steps", type=int, help="of each run; by default the sweep's")
     given = parser.parse_args()
     os.environ["PJRT_NPROC"] = "1"  # Or XLA's threads would spend CPU time on waiting.
+    gc.set_threshold(cli.GC_THRESHOLD)
     jax.config.update("jax_platforms", "cpu")
     pipeline.tensorflow()  # As a sweep has, after its first minute.
     resources = Resources(Devices.each()[0])

@@ -10,12 +10,13 @@ from emergent_icl.cli import commands, flags, tpu
 from emergent_icl.errors import DivergedError, Stopped, UserError, log
 
 COMMANDS = commands.COMMANDS | {"launch": tpu.COMMAND}
+# At Python's default threshold, garbage collection takes a tenth of the time of starting a run.
+GC_THRESHOLD = 50_000
 
 
 def main() -> None:
     """Runs this process's command line, and exits with its status."""
-    # At Python's default threshold, garbage collection takes a tenth of the start-up time.
-    gc.set_threshold(50_000)
+    gc.set_threshold(GC_THRESHOLD)
     status = run(sys.argv[1:])
     if status and "jax" in sys.modules and sys.modules["jax"].distributed.is_initialized():
         sys.stdout.flush()

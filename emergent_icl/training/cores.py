@@ -13,8 +13,8 @@ from emergent_icl.models.cpu.xla import divisor
 
 _LEAST_FLOPS = 2e7  # Of a device's share of a step. With less, waiting for the others costs more.
 # Every device also averages and updates all the parameters. That outweighs a share of the batch
-# with fewer operations than this for each parameter, and XLA's threads then do better.
-_LEAST_FLOPS_PER_PARAMETER = 400
+# with fewer operations than this for each parameter.
+_LEAST_FLOPS_PER_PARAMETER = 150
 
 _is_split = False
 
@@ -45,7 +45,7 @@ def worth_using(devices: int, batch_size: int, flops: float, parameters: int) ->
     """Returns how many of a CPU's devices should share a step of so many `flops`.
 
     >>> worth_using(16, 32, 1e9, 300_000), worth_using(16, 32, 5e8, 1_000_000)
-    (8, 1)
+    (16, 2)
     """
     most = flops / max(_LEAST_FLOPS, _LEAST_FLOPS_PER_PARAMETER * parameters)
     return divisor(batch_size, min(devices, int(most)))

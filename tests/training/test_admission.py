@@ -99,6 +99,7 @@ def test_runs_on_other_data_never_join_a_sweep(tmp_path, capsys):
     on("moved.npy", "--grid=data.p_bursty=0.9", status=0)
 
 
+@pytest.mark.checked
 def test_a_finished_sweep_is_refused_once_its_plugin_draws_other_sequences(tmp_path, capsys):
     flags = [f"--plugin={tmp_path}/own.py", "--grid=data.mix=((own,trained,0.5),)"]
     for kind, status in (("iwl", 0), ("iwl  ", 0), ("ciwl", 2)):

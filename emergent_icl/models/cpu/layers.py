@@ -31,6 +31,8 @@ def unembed(states: jax.Array, table: jax.Array) -> jax.Array:
 
 def _unembed_backward(saved: Pair, gradient: jax.Array) -> Pair:
     states, table = saved
+    if len(states) < table.shape[1]:  # The logits are then the smaller array to transpose.
+        return gradient @ table, transposed(gradient) @ states
     return gradient @ table, transposed(outer(states, gradient))
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import multiprocessing
 import os
 import threading
@@ -156,7 +157,8 @@ class Child:
     def _start(self) -> None:
         context = multiprocessing.get_context("spawn")  # JAX does not survive a fork.
         self._pipe, childs_end = context.Pipe()
-        self._process = context.Process(target=_serve, args=(childs_end, self._prepare))
+        arguments = (childs_end, self._prepare, gc.get_threshold())
+        self._process = context.Process(target=_serve, args=arguments)
         self._process.start()
         childs_end.close()
 
@@ -164,7 +166,8 @@ class Child:
 Worker = Local | Child
 
 
-def _serve(pipe: Connection, prepare: Callable[[], object]) -> None:
+def _serve(pipe: Connection, prepare: Callable[[], object], gc_thresholds: Sequence[int]) -> None:
+    gc.set_threshold(*gc_thresholds)
     threading.Thread(target=_end_with_parent, daemon=True).start()
     tqdm.tqdm.set_lock(threading.RLock())  # Its own is a semaphore, which a killed process leaks.
     with contextlib.suppress(KeyboardInterrupt, EOFError), signals.deferred():
