@@ -31,7 +31,7 @@ MAPPINGS = [
     *(emergent_icl.OPTIMIZERS, emergent_icl.SCHEDULES, emergent_icl.INTERVENTIONS),
 ]
 # These modules, and any test marked `checked`, run the checks that tests/unchecked.py skips.
-CHECKED = ("test_behaviour", "test_shortcuts", "test_own_code", "test_identity", "test_plugins")
+CHECKED = ("test_behaviour", "test_shortcuts", "test_identity", "test_plugins")
 # `make test-quick` runs these: the models, the tasks, the data and the settings.
 QUICK = (
     *("tests/settings/", "tests/tasks/test_measures", "tests/tasks/test_indices"),

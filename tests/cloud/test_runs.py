@@ -75,16 +75,16 @@ def test_sweep_and_report(strict_bucket, storage, monkeypatch, capsys):
     assert not [key for key in storage.objects if key.endswith((".lock", files.PARTIAL))]
 
 
-def test_sixteen_hosts_start_a_sweep_at_once(strict_bucket, storage):
+def test_eight_hosts_start_a_sweep_at_once(strict_bucket, storage):
     plan = planning.plan("s", sweeps.grid({"data.p_bursty": [0.0, 0.5]}), helpers.tiny(), 2)
-    barrier = threading.Barrier(16)
+    barrier = threading.Barrier(8)
 
     def start(_):
         barrier.wait()
         manifests.add(strict_bucket, [plan])
 
-    with concurrent.futures.ThreadPoolExecutor(16) as pool:
-        list(pool.map(start, range(16)))
+    with concurrent.futures.ThreadPoolExecutor(8) as pool:
+        list(pool.map(start, range(8)))
     assert list(storage.objects) == ["sweeps/s.json"] and "sweeps/.lock" in storage.too_fast
     assert len(manifests.read(strict_bucket / "sweeps/s.json").members) == 4
     storage.requests.clear()

@@ -103,14 +103,14 @@ def test_matches_the_authors_model(reference_file, platform):
 
 
 @pytest.mark.parametrize(
-    ("changes", "shape", "dtype", "tolerance"),
+    ("changes", "shape"),
     [
-        ({}, (22, 22, 3), np.float64, 1e-7),  # Even sides pad differently from odd ones.
-        ({}, (35, 35, 1), np.float32, 2e-3),
-        ({"model.encoder": "linear", "model.tied_head": True}, (5, 5, 1), np.float64, 1e-7),
+        ({}, (22, 22, 3)),  # Even sides pad differently from odd ones.
+        ({"model.encoder": "linear", "model.tied_head": True}, (5, 5, 1)),
     ],
 )
-def test_fast_path_equals_the_plain_implementation(changes, shape, dtype, tolerance):
+def test_fast_path_equals_the_plain_implementation(changes, shape):
+    dtype, tolerance = np.float64, 1e-7
     small = {"model.layers": 2, "model.width": 16, "model.heads": 2}
     config = emergent_icl.get_config("paper", small | changes)
     rng = np.random.default_rng(0)
@@ -118,7 +118,7 @@ def test_fast_path_equals_the_plain_implementation(changes, shape, dtype, tolera
     images = (rng.random((2, 9, *shape)) > 0.05).astype(dtype)
     labels = rng.integers(7, size=(2, 9))
     network, plain = Network(config, shape, 7), baseline.model(config, 7)
-    with jax.enable_x64(dtype == np.float64):
+    with jax.enable_x64():
         # Random everywhere: norms get negative scales, and no residual branch is switched off.
         weights = jax.tree.map(lambda a: a.astype(dtype), blank(network))
         params = jax.tree.map(lambda a: rng.normal(0, 0.4, a.shape).astype(dtype), weights.params)

@@ -75,6 +75,7 @@ def broken(*arguments):
         ("HOOKS", "hooks", {"layer0/heads": lambda x: x.at[:, 2].set(0)}, "out of range"),
     ],
 )
+@pytest.mark.checked
 def test_a_mistake_is_named_before_training_starts(tmp_path, mapping, key, function, message):
     getattr(emergent_icl, mapping)["own"] = function
     changes = {key: "own" if "." in key else ("own",), "optimizer.warmup_steps": 200}
@@ -83,12 +84,14 @@ def test_a_mistake_is_named_before_training_starts(tmp_path, mapping, key, funct
     assert not (tmp_path / "config.json").exists()
 
 
+@pytest.mark.checked
 def test_a_negative_rate_is_refused(tmp_path):
     emergent_icl.SCHEDULES["own"] = lambda config: lambda step: 1e-3 - step
     with pytest.raises(UserError, match="a rate that is below 0"):
         train(tiny(SHORT | {"optimizer.schedule": "own", "optimizer.warmup_steps": 200}), tmp_path)
 
 
+@pytest.mark.checked
 def test_stock_haiku_layers_work_in_an_encoder_and_a_core(tmp_path):
     def stock(model, mode, x, rows=None):
         x = hk.Linear(model.width)(x if rows else x.reshape(len(x), -1))
@@ -140,6 +143,7 @@ def test_a_stage_reaches_a_users_setting_on_the_device(tmp_path):
     assert losses[0] > 1 and losses[1] == 0
 
 
+@pytest.mark.checked
 def test_a_loaded_run_follows_a_kind_that_a_notebook_edits(tiny_run):
     run, pools = emergent_icl.load(tiny_run), ["top10"]
     kinds.KINDS["own"] = kinds.Kind(

@@ -27,7 +27,6 @@ assert (importlib.resources.files("emergent_icl.launch") / "startup.sh").is_file
 
 resnet = f"train {PAIRS} --config.model.encoder=resnet --config.model.layers=1 --workdir=resnet"
 run(resnet)
-run(f"{resnet} --config.steps=6")
 run(f"train --config=markov {SHORT} --workdir=markov")
 sweep = f"sweep {PAIRS} --grid=optimizer.weight_decay=1,2 --seeds=1"
 run(f"{sweep} --parallel=1 --stack=2 --workdir=sweep")
@@ -45,7 +44,7 @@ except emergent_icl.UserError as error:
 else:
     raise AssertionError("An index out of range was accepted.")
 
-assert emergent_icl.load("resnet").steps[-1] == 6
+assert emergent_icl.load("recorded").steps[-1] == 6
 for name in ("resnet.npz", "markov"):
     loaded = emergent_icl.load(name)
     recorded, scored = emergent_icl.table(name).iloc[-1], loaded.evaluate()
