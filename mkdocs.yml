@@ -86,7 +86,6 @@ nav:
           - docs/results/fading.md
           - docs/results/gaussian.md
           - docs/results/state-space.md
-          - docs/results/phase.md
       - Other tasks:
           - docs/results/markov.md
           - docs/results/recall.md
