@@ -2,7 +2,7 @@
 
     emergent-icl train --config=small --workdir=runs/small
 
-Under two minutes on two cores. `icl/accuracy` rises by step 3,000, and ends at 0.85 to 0.9.
+About two minutes on two cores. `icl/accuracy` rises by step 3,000, and ends at 0.85 to 0.9.
 docs/results.md has the paper's experiments at this scale.
 """
 
