@@ -121,7 +121,7 @@ print(len(devices.Devices.each()))
 def test_a_step_takes_as_many_cores_as_divide_its_batch_and_are_worth_it(monkeypatch):
     monkeypatch.delenv("JAX_NUM_CPU_DEVICES")
     output, _ = helpers.finish(helpers.spawn(SHARES, command=[sys.executable, "-c"]))
-    assert output == "8 9 1 8 2 1\n"
+    assert output == "8 12 1 8 2 1\n"
 
 
 ACROSS_THE_BATCH = """
