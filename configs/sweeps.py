@@ -93,11 +93,12 @@ def fading(recipe: str) -> Sweep:
     """Compares the usual data soon after in-context learning has emerged, and much later."""
     lengths = {"paper": (60_000, 500_000), "small": (10_000, 200_000), "quick": (4_000, 20_000)}
     early, late = lengths[recipe]
+    base = {"eval_every": 2_000, "checkpoint_every": 10_000}
+    if recipe == "quick":
+        base = {"data.num_classes": 1_600}
     return Sweep(
         [Point("early", {"steps": early}), Point("late", {"steps": late})],
-        base={"data.num_classes": 1_600}
-        if recipe == "quick"
-        else {"eval_every": 2_000, "checkpoint_every": 10_000},
+        base=base,
         title="Fading (Figure 2)",
         axis="End of training",
         show=_SHOWN,

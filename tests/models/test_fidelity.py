@@ -110,18 +110,18 @@ def test_matches_the_authors_model(reference_file, platform):
     ],
 )
 def test_fast_path_equals_the_plain_implementation(changes, shape):
-    dtype, tolerance = np.float64, 1e-7
+    tolerance = 1e-7
     small = {"model.layers": 2, "model.width": 16, "model.heads": 2}
     config = emergent_icl.get_config("paper", small | changes)
     rng = np.random.default_rng(0)
     # Mostly white, as Omniglot is, so that pooling windows tie.
-    images = (rng.random((2, 9, *shape)) > 0.05).astype(dtype)
+    images = (rng.random((2, 9, *shape)) > 0.05).astype(np.float64)
     labels = rng.integers(7, size=(2, 9))
     network, plain = Network(config, shape, 7), baseline.model(config, 7)
     with jax.enable_x64():
         # Random everywhere: norms get negative scales, and no residual branch is switched off.
-        weights = jax.tree.map(lambda a: a.astype(dtype), blank(network))
-        params = jax.tree.map(lambda a: rng.normal(0, 0.4, a.shape).astype(dtype), weights.params)
+        weights = blank(network)
+        params = jax.tree.map(lambda a: rng.normal(0, 0.4, a.shape), weights.params)
         train, _ = passes(network, "cpu")
         (loss, _), gradients = train(dataclasses.replace(weights, params=params), images, labels)
 
